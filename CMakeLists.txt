@@ -1,0 +1,35 @@
+# setup.py drives this. On its own it builds the kernel library, which needs no Python or PyTorch.
+cmake_minimum_required(VERSION 3.25)
+project(torch_ops LANGUAGES CXX)
+
+set(TORCH_OPS_NVCC "" CACHE FILEPATH "nvcc; without it only the CPU paths are built")
+set(TORCH_OPS_PORTABLE_TARGETS "sm_80;sm_90;compute_90" CACHE STRING "Of the portable kernels")
+option(TORCH_OPS_SM90 "Build the Hopper kernel, for sm_90a" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE -O2)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/core/*.cpp)
+add_library(torch_ops_core OBJECT ${core_sources})
+target_include_directories(torch_ops_core PUBLIC include)
+
+add_library(torch_ops SHARED)
+target_link_libraries(torch_ops PUBLIC torch_ops_core)
+install(TARGETS torch_ops DESTINATION .)
+
+if(TORCH_OPS_NVCC)
+  include(cmake/cuda_kernels.cmake)
+endif()
+if(TORCH_OPS_TORCH_DIR)
+  include(cmake/python_modules.cmake)
+endif()
+add_subdirectory(tests/host EXCLUDE_FROM_ALL)

@@ -1,0 +1,107 @@
+#include "torch_ops/core/planner.h"
+
+#include <algorithm>
+
+#include "torch_ops/core/cost_model.h"
+#include "torch_ops/core/error.h"
+#include "torch_ops/core/sm90_config.h"
+#include "torch_ops/core/sm90_geometry.h"
+
+namespace torch_ops {
+namespace {
+
+constexpr int kMaxTileSide = 256;
+
+constexpr ClusterShape kClusterShapes[] = {
+    {1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 1, 2}, {2, 1, 2}, {1, 2, 2},
+    {1, 1, 3}, {1, 1, 4}, {2, 1, 4}, {1, 2, 3}, {1, 2, 4}, {1, 1, 5}, {1, 1, 6}, {1, 1, 8},
+};
+
+// The smallest side that covers `extent` in `tiles` tiles.
+int even_side(std::int64_t extent, std::int64_t tiles) {
+  return static_cast<int>(round_up(ceil_div(extent, tiles), 8));
+}
+
+// For each number of slabs: whole slabs, and the fewest rows that need no more waves than those.
+template <class Visit>
+void for_each_height(const LinearProblem& problem, ClusterShape cluster, std::int64_t token_patches,
+                     int resident_clusters, Visit visit) {
+  for (int rows = sm90::kSlabRows; rows <= kMaxTileSide; rows += sm90::kSlabRows) {
+    if (rows - sm90::kSlabRows >= problem.n) return;
+    const std::int64_t patches = ceil_div(problem.n, rows * cluster.along_rows) * token_patches;
+    const std::int64_t waves = ceil_div(patches, resident_clusters);
+    const int trimmed =
+        even_side(problem.n, waves * resident_clusters / token_patches * cluster.along_rows);
+    const int whole = std::min(rows, even_side(problem.n, cluster.along_rows));
+    if (whole > rows - sm90::kSlabRows) visit(whole, waves);
+    if (trimmed < whole && trimmed > rows - sm90::kSlabRows) visit(trimmed, waves);
+    // Tiny weights are bound by latency, and there fewer, taller tiles can win.
+    for (int taller = 2 * trimmed; taller < whole && taller <= 32; taller *= 2) visit(taller, waves);
+  }
+}
+
+template <class Visit>
+void for_each_candidate(const LinearProblem& problem, const DeviceDescription& device,
+                        Visit visit) {
+  for (const ClusterShape cluster : kClusterShapes) {
+    const int resident_clusters = device.resident_clusters[cluster.blocks()];
+    if (resident_clusters == 0) continue;
+    for (int tokens = sm90::kTokenGroup; tokens <= kMaxTileSide; tokens += sm90::kTokenGroup) {
+      const std::int64_t token_patches = ceil_div(problem.m, tokens * cluster.along_tokens);
+      const bool narrower_would_do = even_side(problem.m, token_patches * cluster.along_tokens) < tokens;
+      if (narrower_would_do || (cluster.along_tokens > 1 && tokens >= problem.m)) continue;
+      for_each_height(problem, cluster, token_patches, resident_clusters, [&](int rows, auto waves) {
+        // Splitting K and narrow tiles both serve to fill one wave.
+        if (waves > 1 && (cluster.split_k > 1 || (token_patches > 1 && tokens < 96))) return;
+        for (const int stage_k : {64, 128, 256, 512}) {
+          for (const bool half_sm : {false, true}) {
+            visit(Sm90Plan{rows, tokens, stage_k, cluster, half_sm});
+          }
+        }
+      });
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<RankedPlan> rank_sm90_plans(const LinearProblem& problem,
+                                        const DeviceDescription& device) {
+  std::vector<RankedPlan> ranked;
+  if (sm90::obstacle(problem, device) != nullptr) return ranked;
+  for_each_candidate(problem, device, [&](const Sm90Plan& plan) {
+    sm90::Geometry geometry{};
+    if (sm90::lay_out(problem, device, plan, geometry) != nullptr) return;
+    if (plan.stage_k > sm90::kBoxK && 2 * geometry.shared.stage_boxes * sm90::kBoxK <= plan.stage_k) return;
+    ranked.push_back({plan, sm90::CostModel{}.estimate_us(device, geometry)});
+  });
+  std::ranges::stable_sort(ranked, {}, &RankedPlan::estimate_us);
+  return ranked;
+}
+
+const char* plan_obstacle(const LinearProblem& problem, const DeviceDescription& device,
+                          const Plan& plan) {
+  if (const auto* own = std::get_if<Sm90Plan>(&plan)) {
+    sm90::Geometry geometry{};
+    return sm90::lay_out(problem, device, *own, geometry);
+  }
+  const bool sums_something = std::min({problem.m, problem.n, problem.k}) > 0;
+  return problem.batch_invariant && sums_something ? "cuBLASLt is not batch-invariant" : nullptr;
+}
+
+PlanChoice choose_plan(const LinearProblem& problem, const DeviceDescription& device) {
+  const std::vector<RankedPlan> ranked = rank_sm90_plans(problem, device);
+  if (ranked.empty()) {
+    const char* why = sm90::obstacle(problem, device);
+    if (why == nullptr) why = "no plan of the Hopper kernel fits";
+    require(plan_obstacle(problem, device, CublasLtPlan{}) == nullptr,
+            "batch_invariant=True needs the Hopper kernel, but ", why);
+    return {CublasLtPlan{}, why};
+  }
+  if (!problem.batch_invariant && problem.weight.transposed) {
+    return {CublasLtPlan{}, "the Hopper kernel would have to copy the transposed weight"};
+  }
+  return {ranked.front().plan, concat("the lowest estimate among ", ranked.size(), " plans")};
+}
+
+}  // namespace torch_ops

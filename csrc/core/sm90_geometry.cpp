@@ -1,0 +1,168 @@
+#include "torch_ops/core/sm90_geometry.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "torch_ops/core/knob.h"
+#include "torch_ops/core/sm90_config.h"
+
+namespace torch_ops::sm90 {
+namespace {
+
+// Leaves room for a tile's coordinates to run past the edge.
+constexpr std::int64_t kMaxExtent = std::numeric_limits<int>::max() - (1 << 20);
+
+// Weight rows in a band. With 128 x 256 tiles, a wave then covers 2048 rows by about 2048 tokens.
+constexpr int kBandRows = 2048;
+
+const char* malformed(const Sm90Plan& plan) {
+  const auto is_multiple = [](int value, int unit) {
+    return value > 0 && value <= 512 && value % unit == 0;
+  };
+  if (!is_multiple(plan.rows, 8) || !is_multiple(plan.tokens, kTokenGroup) ||
+      !is_multiple(plan.stage_k, kBoxK)) {
+    return "a tile's rows and tokens must be multiples of 8 and its K of 64, up to 512";
+  }
+  const ClusterShape& cluster = plan.cluster;
+  if (cluster.along_rows < 1 || cluster.along_rows > 2 || cluster.along_tokens < 1 ||
+      cluster.along_tokens > 2) {
+    return "a cluster must be 1 or 2 blocks along the rows and along the tokens";
+  }
+  if (cluster.split_k < 1 || cluster.split_k > kMaxClusterBlocks / cluster.group_blocks()) {
+    return "a cluster, its split included, must have 1 to 8 blocks";
+  }
+  return nullptr;
+}
+
+int first_config_for(const TileScheduler& tiles, bool half_sm) {
+  for (int index = 0; index < std::ssize(kKernelConfigs); ++index) {
+    const KernelConfig& config = kKernelConfigs[index];
+    if (tiles.tile_rows <= config.max_rows() && tiles.tile_tokens <= config.max_tokens) {
+      return half_sm && config.blocks_per_sm < 2 ? -1 : index;
+    }
+  }
+  return -1;
+}
+
+TileScheduler cut_into_tiles(const LinearProblem& problem, const Sm90Plan& plan) {
+  TileScheduler tiles{};
+  tiles.n = static_cast<int>(problem.n);
+  tiles.m = static_cast<int>(problem.m);
+  tiles.k_boxes = static_cast<int>(ceil_div(problem.k, kBoxK));
+  tiles.tile_rows = std::min(plan.rows, round_up(tiles.n, 8));
+  tiles.tile_tokens = std::min(plan.tokens, round_up(tiles.m, kTokenGroup));
+  tiles.cluster = plan.cluster;
+  const int patch_rows = tiles.tile_rows * plan.cluster.along_rows;
+  tiles.row_patches = ceil_div(tiles.n, patch_rows);
+  tiles.token_patches = ceil_div(tiles.m, tiles.tile_tokens * plan.cluster.along_tokens);
+  const int bands = ceil_div(tiles.row_patches, ceil_div(knob(0, kBandRows), patch_rows));
+  tiles.band_patches = ceil_div(tiles.row_patches, bands);
+  return tiles;
+}
+
+// Returns no stages if the budget does not hold a working ring.
+SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan, bool packed) {
+  const TileScheduler& tiles = geometry.tiles;
+  const KernelConfig& config = kKernelConfigs[geometry.config];
+  const int slabs = config.consumers * config.slabs;
+  const int split_k = tiles.cluster.split_k;
+  const int boxes = ceil_div(tiles.k_boxes, split_k);
+  const int tiles_per_block = ceil_div(tiles.patches(), geometry.clusters);
+  const int budget_bytes = (plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes) - kBarrierBytes;
+
+  SharedLayout layout{};
+  layout.stage_boxes = std::min(plan.stage_k / kBoxK, boxes);
+  layout.x_offset = tiles.tile_rows * kBoxRowBytes;
+  layout.box_pair_bytes = layout.x_offset + tiles.tile_tokens * kBoxRowBytes;
+  layout.stage_bytes = layout.stage_boxes * layout.box_pair_bytes;
+
+  // stmatrix writes 16 tokens at a time.
+  const int output_tokens = packed ? round_up(tiles.tile_tokens, 16) : std::min(tiles.tile_tokens, kElementwiseTokens);
+  const int token_bytes = packed ? slabs * kBoxRowBytes : config.consumers * kElementwiseRowBytes;
+  const int borrowable_tokens = packed ? std::min(output_tokens, layout.stage_bytes / token_bytes / 16 * 16) : 0;
+  const int inbox_bytes =
+      split_k == 1 ? 0 : slabs * kPartialBytes * round_up(tiles.tile_tokens / kTokenGroup, split_k);
+  // The last slab of the last box is read in full, whatever the tile's height.
+  int behind_ring_bytes = std::max(0, config.max_rows() * kBoxRowBytes - layout.box_pair_bytes);
+  if (tiles_per_block > 1) {
+    behind_ring_bytes = std::max(behind_ring_bytes, (output_tokens - borrowable_tokens) * token_bytes);
+  }
+
+  const std::int64_t steps = std::int64_t{tiles_per_block} * ceil_div(boxes, layout.stage_boxes);
+  const int fitting = std::min((budget_bytes - behind_ring_bytes) / layout.stage_bytes, knob(1, kMaxStages));
+  // A slot is released only once the next one is full, so one slot serves one step only.
+  if (fitting < std::min<std::int64_t>(steps, 2) || inbox_bytes > budget_bytes) return {};
+  layout.stages = static_cast<int>(std::min<std::int64_t>(steps, fitting));
+
+  const int ring_bytes = layout.stages * layout.stage_bytes;
+  const int spare_bytes = budget_bytes - ring_bytes;
+  layout.inbox_offset = inbox_bytes <= spare_bytes ? ring_bytes : 0;
+  layout.staging_tokens = output_tokens;
+  if (tiles_per_block > 1) {
+    layout.staging_offset = ring_bytes;
+    if (packed) layout.staging_tokens = std::min(output_tokens, spare_bytes / token_bytes / 16 * 16);
+    layout.borrowed_tokens = output_tokens - layout.staging_tokens;
+  }
+  layout.barrier_offset = std::max({ring_bytes + behind_ring_bytes, layout.inbox_offset + inbox_bytes,
+                layout.staging_offset + layout.staging_tokens * token_bytes});
+  layout.total_bytes = layout.barrier_offset + kBarrierBytes;
+  return layout;
+}
+
+std::int64_t repacked_bytes(const LinearProblem& problem, const MatrixLayout& layout,
+                            std::int64_t rows) {
+  return layout.has_aligned_rows() ? 0 : rows * repacked_stride(problem) * size_bytes(problem.dtype);
+}
+
+}  // namespace
+
+const char* obstacle(const LinearProblem& problem, const DeviceDescription& device) {
+  if (!device.sm90_obstacle.empty()) return device.sm90_obstacle.c_str();
+  if (size_bytes(problem.dtype) != 2) return "the Hopper kernel takes float16 and bfloat16 only";
+  if (std::min({problem.m, problem.n, problem.k}) == 0) return "there is nothing to multiply";
+  if (std::max({problem.m, problem.n, problem.k}) > kMaxExtent) {
+    return "the Hopper kernel takes M, N and K up to 2^31 - 2^20";
+  }
+  return nullptr;
+}
+
+const char* lay_out(const LinearProblem& problem, const DeviceDescription& device,
+                    const Sm90Plan& plan, Geometry& geometry) {
+  if (const char* why = obstacle(problem, device)) return why;
+  if (const char* why = malformed(plan)) return why;
+  const int split_k = plan.cluster.split_k;
+  if (split_k > 1 && problem.batch_invariant) return "batch_invariant=True rules out split-K";
+  const int resident_clusters = device.resident_clusters[plan.cluster.blocks()];
+  if (resident_clusters == 0) return "this stream's SMs cannot hold a cluster of that size";
+
+  const TileScheduler& tiles = geometry.tiles = cut_into_tiles(problem, plan);
+  if (split_k > tiles.k_boxes) return "K is too short for that split";
+  if (std::int64_t{tiles.row_patches} * tiles.token_patches > kMaxExtent / kMaxClusterBlocks) {
+    return "it would take too many tiles";
+  }
+  geometry.config = first_config_for(tiles, plan.half_sm);
+  if (geometry.config < 0) return "the tile's sums do not fit in the registers";
+
+  const bool persistent = knob(2, !plan.half_sm) && split_k == 1;
+  geometry.clusters = persistent ? std::min(tiles.patches(), resident_clusters) : tiles.patches();
+  geometry.shared = lay_out_shared(geometry, plan, has_packed_epilogue(problem));
+  return geometry.shared.stages == 0 ? "it does not fit in shared memory" : nullptr;
+}
+
+bool has_packed_epilogue(const LinearProblem& problem) {
+  return problem.activation == Activation::kNone && problem.out_dtype == problem.dtype &&
+         problem.n % 8 == 0 && problem.out.has_aligned_rows() &&
+         (!problem.has_residual() || problem.residual.has_aligned_rows());
+}
+
+std::int64_t repacked_stride(const LinearProblem& problem) { return round_up(problem.k, kBoxK); }
+
+std::int64_t repacked_x_bytes(const LinearProblem& problem) {
+  return repacked_bytes(problem, problem.x, problem.m);
+}
+
+std::int64_t repacked_weight_bytes(const LinearProblem& problem) {
+  return repacked_bytes(problem, problem.weight, problem.n);
+}
+
+}  // namespace torch_ops::sm90

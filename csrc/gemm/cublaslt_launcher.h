@@ -1,0 +1,17 @@
+// Any LinearProblem on any GPU, through cuBLASLt.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "torch_ops/gemm.h"
+
+namespace torch_ops::cublaslt {
+
+std::unique_ptr<const LinearLauncher> make_launcher(const LinearProblem& problem,
+                                                    const CublasLtPlan& plan);
+
+// The algorithms that can be asked for by name: there are some where one call does it all.
+std::vector<CublasLtPlan> named_plans(const LinearProblem& problem);
+
+}  // namespace torch_ops::cublaslt

@@ -1,0 +1,247 @@
+// cuBLASLt is column-major, so it computes out.T = weight @ x.T: the weight is its A and x its B.
+#include "gemm/cublaslt_matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <mutex>
+
+#include "torch_ops/core/error.h"
+#include "torch_ops/runtime/context.h"
+
+namespace torch_ops {
+
+std::size_t cublaslt_version() { return cublasLtGetVersion(); }
+
+namespace cublaslt {
+namespace {
+
+constexpr int kSuggestions = 8;
+
+struct AlgorithmField {
+  cublasLtMatmulAlgoConfigAttributes_t attribute;
+  std::size_t bytes;
+};
+
+// In the order of CublasLtPlan::Algorithm.
+constexpr std::array<AlgorithmField, 9> kAlgorithmFields{{
+    {CUBLASLT_ALGO_CONFIG_ID, 4},
+    {CUBLASLT_ALGO_CONFIG_TILE_ID, 4},
+    {CUBLASLT_ALGO_CONFIG_STAGES_ID, 4},
+    {CUBLASLT_ALGO_CONFIG_SPLITK_NUM, 4},
+    {CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, 4},
+    {CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING, 4},
+    {CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, 4},
+    {CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID, 2},
+    {CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, 2},
+}};
+constexpr int kReductionField = 4;
+
+// The other schemes add split-K's partial sums in the output's type.
+constexpr std::uint32_t kAllowedReductions = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+
+void check(cublasStatus_t status, const char* action) {
+  if (status != CUBLAS_STATUS_SUCCESS) {
+    fail("cuBLASLt could not ", action, ": ", cublasLtGetStatusName(status));
+  }
+}
+
+// Our own, so that nothing we do can disturb PyTorch's. A handle is safe to share among threads.
+cublasLtHandle_t handle_for_current_device() {
+  static std::mutex mutex;
+  static auto& handles = *new std::map<int, cublasLtHandle_t>;
+  const std::scoped_lock lock(mutex);
+  cublasLtHandle_t& handle = handles[runtime::current_device()];
+  if (handle == nullptr) {
+    const runtime::SetUpDuringCapture set_up;
+    check(cublasLtCreate(&handle), "start");
+  }
+  return handle;
+}
+
+cudaDataType_t data_type(DType dtype) {
+  constexpr std::array kTypes{CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F};
+  return kTypes.at(static_cast<std::size_t>(dtype));
+}
+
+cublasComputeType_t compute_type(const LinearProblem& problem) {
+  if (problem.dtype == DType::kFloat64) return CUBLAS_COMPUTE_64F;
+  return problem.dtype == DType::kFloat32 && problem.allow_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                                : CUBLAS_COMPUTE_32F;
+}
+
+cublasLtEpilogue_t epilogue(const LinearProblem& problem) {
+  const bool bias = problem.has_bias();
+  if (problem.activation == Activation::kRelu) {
+    return bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
+  }
+  if (problem.activation == Activation::kGeluTanh) {
+    return bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+  }
+  return bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+}
+
+template <class Value>
+void set(cublasLtMatmulDescOpaque_t& operation, cublasLtMatmulDescAttributes_t attribute,
+         Value value) {
+  check(cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof(value)),
+        "describe the product");
+}
+
+void describe(cublasLtMatrixLayoutOpaque_t& matrix, DType dtype, std::int64_t rows,
+              std::int64_t columns, const MatrixLayout& layout) {
+  check(cublasLtMatrixLayoutInit(&matrix, data_type(dtype), layout.transposed ? rows : columns,
+                                 layout.transposed ? columns : rows, layout.stride),
+        "describe a matrix");
+}
+
+// Without a residual, the output stands in as the C that is multiplied by zero.
+const MatrixLayout& addend_layout(const LinearProblem& problem) {
+  return problem.has_residual() ? problem.residual : problem.out;
+}
+
+}  // namespace
+
+bool can_fuse(const LinearProblem& problem) {
+  // Its kernels for odd sizes and addresses round the sums before they add anything.
+  const bool aligned = problem.n % 8 == 0 && problem.k % 8 == 0 &&
+      std::min({problem.x.alignment_bytes, problem.weight.alignment_bytes, problem.out.alignment_bytes,
+                addend_layout(problem).alignment_bytes}) >= 16 && !(problem.x.transposed && problem.m % 8 != 0);
+  const bool plain = !problem.has_bias() && !problem.has_residual() && problem.activation == Activation::kNone;
+  if (!plain && !aligned && size_bytes(problem.out_dtype) == 2) return false;
+  // It takes a bias in the output's type, and never checks its alignment.
+  if (problem.has_bias() &&
+      (problem.out_dtype != problem.dtype || !problem.bias.has_aligned_rows())) {
+    return false;
+  }
+  if (problem.activation == Activation::kNone) return true;
+  if (problem.has_residual()) return false;  // It would add that before the activation.
+  // Its GELU is the tanh form, with a tanh that is good for 16 bits only.
+  return problem.activation == Activation::kRelu ||
+         (problem.activation == Activation::kGeluTanh && size_bytes(problem.out_dtype) == 2);
+}
+
+Matmul::Matmul(const LinearProblem& problem, std::size_t max_workspace_bytes)
+    : problem_(problem),
+      max_workspace_bytes_(max_workspace_bytes),
+      handle_(handle_for_current_device()) {
+  check(cublasLtMatmulDescInit(&operation_, compute_type(problem),
+                               data_type(accumulator_dtype(problem.dtype))),
+        "describe the product");
+  set(operation_, CUBLASLT_MATMUL_DESC_TRANSA, problem.weight.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+  set(operation_, CUBLASLT_MATMUL_DESC_TRANSB, problem.x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue(problem));
+  describe(weight_, problem.dtype, problem.n, problem.k, problem.weight);
+  describe(x_, problem.dtype, problem.m, problem.k, problem.x);
+  describe(residual_, problem.out_dtype, problem.m, problem.n, addend_layout(problem));
+  describe(out_, problem.out_dtype, problem.m, problem.n, problem.out);
+}
+
+std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics(int count) const {
+  cublasLtMatmulPreferenceOpaque_t preference{};
+  check(cublasLtMatmulPreferenceInit(&preference), "take preferences");
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)),
+          "take preferences");
+  };
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{max_workspace_bytes_});
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, kAllowedReductions);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem_.weight.alignment_bytes);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem_.x.alignment_bytes);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, addend_layout(problem_).alignment_bytes);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem_.out.alignment_bytes);
+
+  const runtime::SetUpDuringCapture set_up;
+  std::vector<cublasLtMatmulHeuristicResult_t> results(count);
+  int found = 0;
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &weight_, &x_, &residual_, &out_,
+                                     &preference, count, results.data(), &found);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "suggest an algorithm");
+  results.resize(found);
+  return results;
+}
+
+std::vector<CublasLtPlan> Matmul::suggestions() const {
+  std::vector<CublasLtPlan> plans;
+  for (const cublasLtMatmulHeuristicResult_t& result : heuristics(kSuggestions)) {
+    CublasLtPlan::Algorithm fields{};
+    for (std::size_t i = 0; i < fields.size(); ++i) {
+      check(cublasLtMatmulAlgoConfigGetAttribute(&result.algo, kAlgorithmFields[i].attribute,
+                                                 &fields[i], kAlgorithmFields[i].bytes, nullptr),
+            "describe an algorithm");
+    }
+    const CublasLtPlan plan{fields};
+    if (std::ranges::find(plans, plan) == plans.end()) plans.push_back(plan);
+  }
+  return plans;
+}
+
+bool Matmul::select(const CublasLtPlan& plan) {
+  cublasLtMatmulHeuristicResult_t result{};
+  if (!plan.algorithm) {
+    const auto results = heuristics(1);
+    if (results.empty()) return false;
+    result = results.front();
+    algorithm_ = result.algo;
+  } else {
+    const CublasLtPlan::Algorithm& fields = *plan.algorithm;
+    const cudaDataType_t in = data_type(problem_.dtype);
+    const cudaDataType_t out = data_type(problem_.out_dtype);
+    const runtime::SetUpDuringCapture set_up;
+    if ((fields[kReductionField] & ~kAllowedReductions) != 0 ||
+        cublasLtMatmulAlgoInit(handle_, compute_type(problem_),
+                               data_type(accumulator_dtype(problem_.dtype)), in, in, out, out,
+                               static_cast<int>(fields[0]), &algorithm_) != CUBLAS_STATUS_SUCCESS) {
+      return false;
+    }
+    for (std::size_t i = 1; i < fields.size(); ++i) {
+      if (cublasLtMatmulAlgoConfigSetAttribute(&algorithm_, kAlgorithmFields[i].attribute, &fields[i],
+                                               kAlgorithmFields[i].bytes) != CUBLAS_STATUS_SUCCESS) {
+        return false;
+      }
+    }
+    if (!suits_alignment() ||
+        cublasLtMatmulAlgoCheck(handle_, &operation_, &weight_, &x_, &residual_, &out_, &algorithm_,
+                                &result) != CUBLAS_STATUS_SUCCESS) {
+      return false;
+    }
+  }
+  workspace_bytes_ = result.workspaceSize;
+  return workspace_bytes_ <= max_workspace_bytes_;
+}
+
+// cublasLtMatmulAlgoCheck sees no addresses, so it cannot tell.
+bool Matmul::suits_alignment() const {
+  const auto suits = [&](cublasLtMatmulAlgoCapAttributes_t attribute, const MatrixLayout& layout) {
+    int needed_bytes = 0;
+    std::size_t written = 0;
+    check(cublasLtMatmulAlgoCapGetAttribute(&algorithm_, attribute, &needed_bytes,
+                                            sizeof(needed_bytes), &written),
+          "describe an algorithm");
+    return layout.alignment_bytes >= needed_bytes;
+  };
+  return suits(CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_A_BYTES, problem_.weight) &&
+         suits(CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_B_BYTES, problem_.x) &&
+         suits(CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_C_BYTES, addend_layout(problem_)) &&
+         suits(CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_D_BYTES, problem_.out);
+}
+
+void Matmul::launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const {
+  cublasLtMatmulDescOpaque_t operation = operation_;  // Threads differ in the bias's address.
+  if (problem_.has_bias()) set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias);
+  static constexpr std::array<float, 2> kFloats{0, 1};
+  static constexpr std::array<double, 2> kDoubles{0, 1};
+  const auto scalar = [&](bool one) -> const void* {
+    if (problem_.dtype == DType::kFloat64) return &kDoubles[one ? 1 : 0];
+    return &kFloats[one ? 1 : 0];
+  };
+  check(cublasLtMatmul(handle_, &operation, scalar(true), pointers.weight, &weight_, pointers.x, &x_,
+                       scalar(problem_.has_residual()),
+                       problem_.has_residual() ? pointers.residual : pointers.out, &residual_,
+                       pointers.out, &out_, &algorithm_, workspace, workspace_bytes_, stream),
+        "multiply");
+}
+
+}  // namespace cublaslt
+}  // namespace torch_ops

@@ -1,0 +1,48 @@
+// One cublasLtMatmul call, described once and launched many times.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <vector>
+
+#include "torch_ops/gemm.h"
+
+namespace torch_ops::cublaslt {
+
+// Whether cuBLASLt's own epilogues compute the problem's, as we define it.
+bool can_fuse(const LinearProblem& problem);
+
+class Matmul {
+ public:
+  // The problem must be one that can_fuse. Launching needs an algorithm to be selected first.
+  Matmul(const LinearProblem& problem, std::size_t max_workspace_bytes);
+
+  // The algorithms that cuBLASLt suggests, its favourite first.
+  [[nodiscard]] std::vector<CublasLtPlan> suggestions() const;
+
+  // Whether cuBLASLt has such an algorithm for this problem.
+  [[nodiscard]] bool select(const CublasLtPlan& plan);
+
+  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
+
+  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const;
+
+ private:
+  [[nodiscard]] std::vector<cublasLtMatmulHeuristicResult_t> heuristics(int count) const;
+  [[nodiscard]] bool suits_alignment() const;
+
+  LinearProblem problem_;
+  std::size_t max_workspace_bytes_;
+  cublasLtHandle_t handle_;
+  // The opaque forms are plain values: they can be copied and need no destruction. They are
+  // mutable only because cuBLASLt's signatures lack const.
+  mutable cublasLtMatmulDescOpaque_t operation_{};
+  mutable cublasLtMatrixLayoutOpaque_t weight_{};
+  mutable cublasLtMatrixLayoutOpaque_t x_{};
+  mutable cublasLtMatrixLayoutOpaque_t residual_{};
+  mutable cublasLtMatrixLayoutOpaque_t out_{};
+  cublasLtMatmulAlgo_t algorithm_{};
+  std::size_t workspace_bytes_ = 0;
+};
+
+}  // namespace torch_ops::cublaslt

@@ -1,0 +1,65 @@
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+
+#include "gemm/separate_epilogue.h"
+#include "torch_ops/runtime/cuda_check.h"
+
+namespace torch_ops {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRowsAtOnce = 4;
+
+template <class Sum, class Bias, class Out>
+__global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(
+    LinearProblem problem, LinearPointers pointers, const Sum* sums, std::int64_t sums_stride) {
+  const std::int64_t column = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (column >= problem.n) return;
+  const Sum bias = pointers.bias ? Sum(static_cast<const Bias*>(pointers.bias)[column]) : Sum(0);
+  const Out* residual = static_cast<const Out*>(pointers.residual);
+  for (std::int64_t first = blockIdx.y * kRowsAtOnce; first < problem.m;
+       first += gridDim.y * kRowsAtOnce) {
+    Sum values[kRowsAtOnce];
+    Sum addends[kRowsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i) {
+      const std::int64_t row = first + i;
+      const bool inside = row < problem.m;
+      values[i] = (inside && sums ? sums[row * sums_stride + column] : Sum(0)) + bias;
+      addends[i] = inside && residual ? Sum(residual[row * problem.residual.stride + column]) : Sum(0);
+    }
+    activate(problem.activation, values);
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i) {
+      if (first + i >= problem.m) break;
+      static_cast<Out*>(pointers.out)[(first + i) * problem.out.stride + column] =
+          Out(values[i] + addends[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_separate_epilogue(const LinearProblem& problem, const LinearPointers& pointers,
+                              const void* sums, std::int64_t sums_stride, cudaStream_t stream) {
+  const dim3 grid(ceil_div(problem.n, kThreads),
+                  std::min<std::int64_t>(ceil_div(problem.m, kRowsAtOnce), 65535));
+  const auto launch = [&]<class Sum, class Element>(Sum, Element) {
+    const auto kernel = problem.out_dtype == problem.dtype
+                            ? separate_epilogue_kernel<Sum, Element, Element>
+                            : separate_epilogue_kernel<Sum, Element, Sum>;
+    kernel<<<grid, kThreads, 0, stream>>>(problem, pointers, static_cast<const Sum*>(sums),
+                                          sums_stride);
+  };
+  switch (problem.dtype) {
+    case DType::kFloat16: launch(float{}, __half{}); break;
+    case DType::kBFloat16: launch(float{}, __nv_bfloat16{}); break;
+    case DType::kFloat32: launch(float{}, float{}); break;
+    case DType::kFloat64: launch(double{}, double{}); break;
+  }
+  runtime::check(cudaGetLastError(), "launch the epilogue kernel");
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,65 @@
+// What the roles of one block have in common.
+#pragma once
+
+#include "gemm/sm90/params.h"
+#include "torch_ops/core/sm90_config.h"
+#include "torch_ops/device/barrier_ring.cuh"
+#include "torch_ops/device/cluster.cuh"
+#include "torch_ops/device/execution.cuh"
+#include "torch_ops/device/shared_memory.cuh"
+
+namespace torch_ops::sm90 {
+
+using namespace device;
+
+template <class ElementType, int kIndex>
+struct Variant {
+  using Element = ElementType;
+  static constexpr int kConsumers = kKernelConfigs[kIndex].consumers;
+  static constexpr int kSlabs = kKernelConfigs[kIndex].slabs;
+  static constexpr int kTokenGroups = kKernelConfigs[kIndex].max_tokens / kTokenGroup;
+  static constexpr int kThreads = kKernelConfigs[kIndex].threads();
+  static constexpr int kBlocksPerSm = kKernelConfigs[kIndex].blocks_per_sm;
+  static constexpr int kConsumerRegisters = kKernelConfigs[kIndex].consumer_registers;
+  static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
+};
+
+// One consumer thread's share of a tile: four sums for each slab and token group (see wgmma.cuh).
+template <class V>
+using Accumulator = float[V::kSlabs][4 * V::kTokenGroups];
+
+struct Block {
+  const Params& params;
+  SharedAddress shared;
+
+  __device__ __forceinline__ ClusterPlace place() const {
+    return {params.tiles.cluster, cluster::rank()};
+  }
+  __device__ __forceinline__ Tile tile(int patch) const { return params.tiles.tile(patch, place()); }
+  __device__ __forceinline__ BoxRange boxes() const { return params.tiles.boxes(place()); }
+
+  // The first of the blocks that fill each other's rings.
+  __device__ __forceinline__ int group_rank() const {
+    return cluster::rank() & -params.tiles.cluster.group_blocks();
+  }
+  __device__ __forceinline__ BarrierRing ring() const {
+    return BarrierRing(shared + params.shared.barrier_offset);
+  }
+  __device__ __forceinline__ SharedAddress inbox_barrier() const {
+    return shared + params.shared.barrier_offset + kRingBarrierBytes;
+  }
+  __device__ __forceinline__ SharedAddress stage(int slot) const {
+    return shared + slot * params.shared.stage_bytes;
+  }
+};
+
+template <class V>
+__device__ __forceinline__ void sync_all_consumers() {
+  sync_threads(1, V::kConsumerThreads);
+}
+
+__device__ __forceinline__ void sync_consumer(int consumer) {
+  sync_threads(2 + consumer, kWarpgroupThreads);
+}
+
+}  // namespace torch_ops::sm90

@@ -1,0 +1,75 @@
+// out = epilogue(x @ weight.T) on Hopper, from one token to any number.
+//
+//   producer --TMA--> [ ring of stages ] --wgmma--> consumers --(split-K)--> epilogue
+//
+// The weight takes wgmma's fixed 64-row side and the tokens its free side, so a batch of 8 costs
+// the tensor cores a batch of 8.
+#pragma once
+
+#include "gemm/sm90/block.cuh"
+#include "gemm/sm90/epilogue.cuh"
+#include "gemm/sm90/mainloop.cuh"
+#include "gemm/sm90/producer.cuh"
+#include "gemm/sm90/split_k.cuh"
+
+namespace torch_ops::sm90 {
+
+template <class V>
+__device__ __forceinline__ void run_consumer(const Block& block, int warp) {
+  const TileScheduler& tiles = block.params.tiles;
+  Mainloop<V> mainloop(block, warp / 4);
+  Epilogue<V> epilogue(block, warp);
+  Accumulator<V> sums;
+  for (int patch = cluster::index(); patch < tiles.patches(); patch += cluster::count()) {
+    Tile tile = block.tile(patch);
+    wait_for_previous_kernel();
+    epilogue.prepare(tile);
+    mainloop.multiply(sums, tile.tokens);
+    const int last_slot = mainloop.last_slot();
+    // After the last tile nothing refills the slot, so the epilogue can use it even so.
+    const bool is_last = patch + cluster::count() >= tiles.patches();
+    if (block.params.shared.borrowed_tokens == 0 || is_last) mainloop.release_last_slot();
+    if (tiles.cluster.split_k > 1) tile = reduce_across_splits<V>(block, warp, tile, sums);
+    epilogue.store(tile, sums, last_slot);
+    __syncwarp();
+  }
+  epilogue.finish();
+}
+
+// What the register file has left for the producer's warpgroup, in setmaxnreg's steps of 8.
+template <class V>
+inline constexpr int kProducerRegisters =
+    (65536 / V::kThreads / 8 * 8) * (V::kConsumers + 1) - V::kConsumers * V::kConsumerRegisters;
+
+template <class V>
+__global__ __launch_bounds__(V::kThreads, V::kBlocksPerSm) void linear_kernel(
+    const __grid_constant__ Params params) {
+  extern __shared__ __align__(1024) unsigned char shared[];
+  const Block block{params, shared_address(shared)};
+  const ClusterShape shape = params.tiles.cluster;
+  const int warp = warp_uniform(threadIdx.x / kWarpThreads);
+  constexpr int kProducerWarp = V::kConsumerThreads / kWarpThreads;
+
+  if (warp == kProducerWarp) {
+    prefetch_first_weights(block);
+  } else if (warp == 0 && elect_one_lane()) {
+    tma::prefetch_descriptor(params.weight.map);
+    tma::prefetch_descriptor(params.x.map);
+    block.ring().initialize(params.shared.stages, kProducerWarps, kProducerWarp * shape.group_blocks());
+    mbarrier::initialize(block.inbox_barrier(), 1);
+    mbarrier::publish_initialization();
+  }
+  __syncthreads();
+  if (shape.blocks() > 1) cluster::meet();
+
+  if (warp >= kProducerWarp) {
+    if constexpr (V::kConsumerRegisters > 0) shrink_warpgroup_registers<kProducerRegisters<V>>();
+    if (warp < kProducerWarp + kProducerWarps) run_producer(block, warp == kProducerWarp);
+    if (shape.split_k > 1) wait_until_inboxes_are_free(block);
+  } else {
+    if constexpr (V::kConsumerRegisters > 0) grow_warpgroup_registers<V::kConsumerRegisters>();
+    run_consumer<V>(block, warp);
+  }
+}
+
+}  // namespace torch_ops::sm90

@@ -1,0 +1,51 @@
+#include "gemm/sm90/kernel_table.h"
+
+#include <array>
+#include <utility>
+
+#include "gemm/sm90/params.h"
+#include "torch_ops/core/sm90_config.h"
+#include "torch_ops/runtime/context.h"
+#include "torch_ops/runtime/cuda_check.h"
+
+namespace torch_ops::sm90 {
+namespace {
+
+constexpr int kBuiltConfigs = TORCH_OPS_SM90_CONFIGS;
+static_assert(kBuiltConfigs == 0 || kBuiltConfigs == kKernelConfigs.size());
+
+template <int... kConfig>
+constexpr auto list_kernels(std::integer_sequence<int, kConfig...> /*rows*/) {
+  return std::array<const void* (*)(DType), sizeof...(kConfig)>{&kernel_for<kConfig>...};
+}
+
+constexpr auto kKernels = list_kernels(std::make_integer_sequence<int, kBuiltConfigs>{});
+
+}  // namespace
+
+bool kernels_built() { return kBuiltConfigs > 0; }
+
+const void* load_kernel(int config, DType dtype) {
+  const runtime::SetUpDuringCapture set_up;
+  const void* kernel = kKernels.at(config)(dtype);
+  runtime::check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kFullSmSharedBytes),
+      "load the Hopper kernel");
+  return kernel;
+}
+
+int resident_clusters(int cluster_blocks, cudaStream_t stream) {
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension, {}, {}};
+  cluster.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
+  const cudaLaunchConfig_t launch{dim3(cluster_blocks), dim3(kKernelConfigs[0].threads()),
+                                  kFullSmSharedBytes,   stream, &cluster, 1};
+  const void* kernel = load_kernel(0, DType::kBFloat16);
+  int clusters = 0;
+  if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &launch) != cudaSuccess) {
+    cudaGetLastError();  // A small partition refuses large clusters.
+    return 0;
+  }
+  return clusters;
+}
+
+}  // namespace torch_ops::sm90

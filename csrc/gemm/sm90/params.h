@@ -1,0 +1,48 @@
+// What the host hands to the Hopper kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "torch_ops/core/activation.h"
+#include "torch_ops/core/dtype.h"
+#include "torch_ops/core/sm90_geometry.h"
+
+namespace torch_ops::sm90 {
+
+// How a producer brings its operand.
+struct Operand {
+  CUtensorMap map;
+  int box_bytes;  // As loaded: a box can be shorter than its room in the ring.
+  bool evict_first;
+};
+
+struct EpilogueParams {
+  const void* bias;
+  const void* residual;
+  void* out;
+  std::int64_t residual_stride;
+  std::int64_t out_stride;
+  Activation activation;
+  bool fp32_out;
+  bool packed;
+  bool tma_store;
+};
+
+struct Params {
+  Operand weight;
+  Operand x;
+  CUtensorMap out_maps[2];  // For the borrowed and the staged tokens of a slab.
+  int prefetch_boxes;       // Of the weight, to L2, while the previous kernel ends.
+  int split_share;          // Token groups of a tile that each block of a split finishes.
+  TileScheduler tiles;
+  SharedLayout shared;
+  EpilogueParams epilogue;
+};
+
+// The __global__ function of one row of kKernelConfigs. instance.cu is compiled once for each.
+template <int kConfig>
+const void* kernel_for(DType dtype);
+
+}  // namespace torch_ops::sm90

@@ -1,0 +1,89 @@
+// The producers: one warp brings the weight and another x, since issuing a load takes a warp about
+// as long as a small box takes the tensor cores. How weights reach the ring is decided here alone.
+#pragma once
+
+#include "gemm/sm90/block.cuh"
+#include "torch_ops/device/tma.cuh"
+
+namespace torch_ops::sm90 {
+
+// Keeps DRAM busy while the previous kernel drains. That kernel may be writing this very weight,
+// so nothing goes further than L2.
+__device__ __forceinline__ void prefetch_first_weights(const Block& block) {
+  const Params& params = block.params;
+  const Tile tile = block.tile(cluster::index());
+  const BoxRange boxes = block.boxes();
+  const int end = boxes.first + (tile.first_token == 0 ? min(boxes.count, params.prefetch_boxes) : 0);
+  const tma::CachePolicy policy = tma::cache_policy(params.weight.evict_first);
+  if (elect_one_lane()) {
+#pragma unroll 1
+    for (int box = boxes.first; box < end; ++box) {
+      tma::prefetch_to_l2(params.weight.map, box * kBoxK, tile.first_row, policy);
+    }
+  }
+}
+
+// With kShared, this block and the one whose rank differs in `peer_bit` need the same boxes, and
+// take turns to fetch them for both. The whole warp runs the loop, in uniform registers.
+template <bool kShared>
+__device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, int peer_bit) {
+  const Params& params = block.params;
+  const Operand& operand = is_weight ? params.weight : params.x;
+  const SharedLayout layout = params.shared;
+  const BarrierRing ring = block.ring();
+  const tma::CachePolicy policy = tma::cache_policy(operand.evict_first);
+  const std::uint16_t both_blocks = (1 << cluster::rank()) | (1 << (cluster::rank() ^ peer_bit));
+  const int turn = (cluster::rank() & peer_bit) != 0;
+  const int first_box = warp_uniform(block.boxes().first);
+  const int end_box = warp_uniform(first_box + block.boxes().count);
+  const int box_bytes = warp_uniform(operand.box_bytes);
+  const int offset = is_weight ? 0 : layout.x_offset;
+
+  RingCursor cursor;
+  for (int patch = cluster::index(); patch < params.tiles.patches(); patch += cluster::count()) {
+    const Tile tile = block.tile(patch);
+    const int row = warp_uniform(is_weight ? tile.first_row : tile.first_token);
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int box = first_box; box < end_box; box += layout.stage_boxes) {
+      const int count = min(layout.stage_boxes, end_box - box);
+      const SharedAddress barrier = ring.full(cursor.slot);
+      const SharedAddress stage = block.stage(cursor.slot) + offset;
+      ring.wait_until_empty(cursor);
+      if (elect_one_lane()) {
+        mbarrier::arrive_expecting_bytes(barrier, count * box_bytes);
+#pragma unroll 1
+        for (int i = kShared ? (box ^ turn) & 1 : 0; i < count; i += kShared ? 2 : 1) {
+          const SharedAddress to = stage + i * layout.box_pair_bytes;
+          if constexpr (kShared) {
+            tma::multicast(to, operand.map, (box + i) * kBoxK, row, barrier, policy, both_blocks);
+          } else {
+            tma::load(to, operand.map, (box + i) * kBoxK, row, barrier, policy);
+          }
+        }
+      }
+      __syncwarp();
+      cursor.advance(layout.stages);
+    }
+  }
+  if (is_weight) let_next_kernel_start();
+
+  // A block must outlive the signals that its peers send it, so it collects the last lap's too.
+  if (params.tiles.cluster.group_blocks() > 1) {
+#pragma unroll 1
+    for (int slot = 0; slot < layout.stages; ++slot, cursor.advance(layout.stages)) {
+      ring.wait_until_empty(cursor);
+    }
+  }
+}
+
+__device__ __forceinline__ void run_producer(const Block& block, bool is_weight) {
+  const ClusterShape shape = block.params.tiles.cluster;
+  if ((is_weight ? shape.along_tokens : shape.along_rows) > 1) {
+    fill_ring<true>(block, is_weight, is_weight ? shape.along_rows : 1);
+  } else {
+    fill_ring<false>(block, is_weight, 0);
+  }
+}
+
+}  // namespace torch_ops::sm90

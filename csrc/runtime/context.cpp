@@ -1,0 +1,27 @@
+#include "torch_ops/runtime/context.h"
+
+#include "torch_ops/runtime/cuda_check.h"
+#include "torch_ops/runtime/driver.h"
+
+namespace torch_ops::runtime {
+
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "find the current device");
+  CUcontext context = nullptr;
+  check(driver().ctx_get_current(&context), "find the current context");
+  if (context == nullptr) check(cudaSetDevice(device), "give this thread a context");
+  return device;
+}
+
+int partition_sm_count(cudaStream_t stream) {
+  CUgreenCtx partition = nullptr;
+  check(driver().stream_get_green_ctx(stream, &partition), "find the stream's green context");
+  if (partition == nullptr) return 0;
+  CUdevResource resource{};
+  check(driver().green_ctx_get_dev_resource(partition, &resource, CU_DEV_RESOURCE_TYPE_SM),
+        "count a green context's SMs");
+  return static_cast<int>(resource.sm.smCount);
+}
+
+}  // namespace torch_ops::runtime

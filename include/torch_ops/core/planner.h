@@ -1,0 +1,36 @@
+// Picks a plan. A pure function of the problem and the device's description, so it needs no GPU.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "torch_ops/core/device_description.h"
+#include "torch_ops/core/linear_problem.h"
+#include "torch_ops/core/plan.h"
+
+namespace torch_ops {
+
+struct RankedPlan {
+  Sm90Plan plan;
+  double estimate_us;
+};
+
+// The legal plans of our own that are worth considering, the most promising first.
+std::vector<RankedPlan> rank_sm90_plans(const LinearProblem& problem,
+                                        const DeviceDescription& device);
+
+// Why the plan cannot run this problem, or null. Whether cuBLASLt accepts a named algorithm is
+// for cuBLASLt to say.
+const char* plan_obstacle(const LinearProblem& problem, const DeviceDescription& device,
+                          const Plan& plan);
+
+struct PlanChoice {
+  Plan plan;
+  std::string reason;
+};
+
+// Throws if the problem asks for batch invariance and nothing can give it.
+PlanChoice choose_plan(const LinearProblem& problem, const DeviceDescription& device);
+
+}  // namespace torch_ops

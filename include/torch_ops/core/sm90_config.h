@@ -1,0 +1,62 @@
+// The compiled variants of the Hopper kernel, and the sizes that all of them share.
+#pragma once
+
+#include <array>
+
+#include "torch_ops/core/arithmetic.h"
+
+namespace torch_ops::sm90 {
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kSlabRows = 64;     // Weight rows of one wgmma.
+inline constexpr int kTokenGroup = 8;    // A wgmma's width is a multiple of this.
+inline constexpr int kBoxK = 64;         // 16-bit elements in the widest swizzle.
+inline constexpr int kBoxRowBytes = 128;
+// An SM has 228 KiB, of which the driver keeps 1 KiB for each block.
+inline constexpr int kFullSmSharedBytes = 227 * 1024;
+inline constexpr int kHalfSmSharedBytes = 113 * 1024;
+inline constexpr int kMaxStages = 16;
+inline constexpr int kProducerWarps = 2;  // One for the weight and one for x.
+// Two barriers for each stage, and one for split-K.
+inline constexpr int kRingBarrierBytes = 2 * kMaxStages * 8;
+inline constexpr int kBarrierBytes = kRingBarrierBytes + 8;
+// The elementwise epilogue stages this many tokens of a slab in fp32, padded against bank conflicts.
+inline constexpr int kElementwiseTokens = 32;
+inline constexpr int kElementwiseRowBytes = (kSlabRows + 4) * 4;
+// One slab by one token group in fp32: the unit that blocks exchange under split-K.
+inline constexpr int kPartialBytes = kSlabRows * kTokenGroup * 4;
+
+// A variant fixes only what sets the registers: who holds how large an accumulator. The tile's
+// size within that, the ring, the cluster and the split are run-time arguments.
+struct KernelConfig {
+  int consumers;      // Warpgroups that multiply.
+  int slabs;          // For each of them.
+  int max_tokens;     // A multiple of 16.
+  int blocks_per_sm;  // That the registers must allow.
+  // With setmaxnreg, what a consumer thread takes over from the producer's warpgroup; else 0.
+  int consumer_registers = 0;
+
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int max_rows() const {
+    return consumers * slabs * kSlabRows;
+  }
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int threads() const {
+    return consumers * kWarpgroupThreads +
+           (consumer_registers > 0 ? kWarpgroupThreads : kProducerWarps * kWarpThreads);
+  }
+};
+
+// A tile runs on the first row that holds it. The build counts the rows by their opening brace.
+inline constexpr std::array kKernelConfigs{
+    // Decode. Its code is short, which counts when it has to come from DRAM.
+    KernelConfig{1, 1, 32, 2},
+    KernelConfig{1, 1, 256, 2},
+    // The widest two-slab tile that still leaves half the SM to the next kernel.
+    KernelConfig{2, 1, 96, 2},
+    KernelConfig{2, 1, 256, 1},
+    // The largest tiles read the least for each FLOP; these two fill the register file.
+    KernelConfig{3, 1, 192, 1, 152},
+    KernelConfig{2, 2, 192, 1, 240},
+};
+
+}  // namespace torch_ops::sm90

@@ -1,0 +1,54 @@
+// What an Sm90Plan comes to on a given problem and device: the grid and the shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "torch_ops/core/device_description.h"
+#include "torch_ops/core/linear_problem.h"
+#include "torch_ops/core/plan.h"
+#include "torch_ops/core/tile_scheduler.h"
+
+namespace torch_ops::sm90 {
+
+//   | stage 0 | stage 1 | ... | inbox or staging | barriers |    stage = | weight box | x box | ...
+//
+// A block with a single tile is done with the ring before it stores, so it stages its output over
+// the ring. Otherwise the ring is refilling by then, and the output goes behind it. What does not
+// fit there goes into the slot read last, which the consumers keep a little longer for that.
+struct SharedLayout {
+  int stages;
+  int stage_boxes;
+  int stage_bytes;
+  int x_offset;  // Within a pair of boxes.
+  int box_pair_bytes;
+  int inbox_offset;     // For split-K's partial sums; 0 if they too lie over the ring.
+  int staging_offset;   // 0 if it lies over the ring.
+  int staging_tokens;   // What it holds of each slab.
+  int borrowed_tokens;  // The tokens before those, which go into the kept slot.
+  int barrier_offset;
+  int total_bytes;
+};
+
+struct Geometry {
+  int config;  // Index into kKernelConfigs.
+  int clusters;
+  TileScheduler tiles;
+  SharedLayout shared;
+};
+
+// Why no Sm90Plan can run this problem, or null.
+const char* obstacle(const LinearProblem& problem, const DeviceDescription& device);
+
+// Why this plan cannot, or null, in which case `geometry` is filled in.
+const char* lay_out(const LinearProblem& problem, const DeviceDescription& device,
+                    const Sm90Plan& plan, Geometry& geometry);
+
+// Whether results can leave in 16-bit form, 16 bytes at a time. That is the faster epilogue.
+bool has_packed_epilogue(const LinearProblem& problem);
+
+// An operand that TMA cannot address is first copied to the workspace, with this row stride.
+std::int64_t repacked_stride(const LinearProblem& problem);
+std::int64_t repacked_x_bytes(const LinearProblem& problem);
+std::int64_t repacked_weight_bytes(const LinearProblem& problem);
+
+}  // namespace torch_ops::sm90

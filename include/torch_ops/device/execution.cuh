@@ -1,0 +1,50 @@
+// Control over who runs when: lanes, register budgets and programmatic dependent launch.
+#pragma once
+
+#include <cstdint>
+
+namespace torch_ops::device {
+
+// The compiler keeps the result, and what follows from it, in uniform registers.
+__device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+// True in one lane of a converged warp. Unlike lane == 0, it tells the compiler so.
+__device__ __forceinline__ bool elect_one_lane() {
+  std::uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// Keeps the compiler from hoisting what depends on the value out of a loop and into registers.
+__device__ __forceinline__ int thread_index_afresh() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_warpgroup_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_warpgroup_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Before this, the stream's previous kernel may still be writing: global memory is off limits,
+// except for prefetches to L2, which is coherent.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+__device__ __forceinline__ void prefetch_line_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace torch_ops::device

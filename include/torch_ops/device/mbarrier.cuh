@@ -1,0 +1,47 @@
+// A barrier in shared memory that counts arrivals and bytes.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "torch_ops/device/shared_memory.cuh"
+
+namespace torch_ops::device::mbarrier {
+
+__device__ __forceinline__ void initialize(SharedAddress barrier, int arrivals) {
+  cuda::ptx::mbarrier_init(&shared_at<std::uint64_t>(barrier), arrivals);
+}
+
+// After this the block, or the cluster if peers take part, must meet before it uses the barriers.
+__device__ __forceinline__ void publish_initialization() {
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+__device__ __forceinline__ void arrive_expecting_bytes(SharedAddress barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// At a barrier anywhere in the cluster. Not cuda::ptx's form: that releases at cluster scope, a
+// fence that a reader has no need for. Predicated, since a branch would make the caller's loop
+// divergent to the compiler and cost it the uniform registers.
+__device__ __forceinline__ void arrive_if(bool condition, SharedAddress mapped_barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0;\n"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(mapped_barrier),
+      "r"(static_cast<int>(condition))
+      : "memory");
+}
+
+// Until the phase of this parity is over.
+__device__ __forceinline__ void wait(SharedAddress barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+}  // namespace torch_ops::device::mbarrier

@@ -1,0 +1,53 @@
+// Shared memory by 32-bit address, which is what PTX takes and costs one register, not two.
+#pragma once
+
+#include <cstdint>
+
+namespace torch_ops::device {
+
+using SharedAddress = std::uint32_t;
+
+__device__ __forceinline__ SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+template <class T>
+__device__ __forceinline__ T& shared_at(SharedAddress address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Where the 128-byte swizzle puts a row's 16-byte piece, in a buffer aligned to 1024 bytes.
+__device__ __forceinline__ std::uint32_t swizzled_offset(int row, int piece) {
+  return row * 128 + (piece ^ (row & 7)) * 16;
+}
+
+// Four 8 x 8 matrices of 16-bit elements, transposed on the way. Each lane addresses one row.
+__device__ __forceinline__ void store_matrices_transposed(SharedAddress row,
+                                                          const std::uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+__device__ __forceinline__ void load_matrices_transposed(SharedAddress row,
+                                                         std::uint32_t (&pairs)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_16_bytes_async(SharedAddress to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_async_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Barrier 0 belongs to __syncthreads.
+__device__ __forceinline__ void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+}  // namespace torch_ops::device

@@ -1,0 +1,78 @@
+// Two-dimensional tensor copies. They are written out because cuda::ptx has no cache hints.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "torch_ops/device/shared_memory.cuh"
+
+namespace torch_ops::device::tma {
+
+using CachePolicy = std::uint64_t;
+
+// The other policy is evict_unchanged, not evict_normal. Hopper merges the reads that the SMs of a
+// GPC make of one line, but not those marked evict_normal, and every block reads the same x.
+__device__ __forceinline__ CachePolicy cache_policy(bool evict_first) {
+  CachePolicy first;
+  CachePolicy unchanged;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(unchanged));
+  return evict_first ? first : unchanged;
+}
+
+__device__ __forceinline__ void prefetch_descriptor(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const CUtensorMap& map, int column, int row,
+                                               CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(&map),
+      "r"(column), "r"(row), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void load(SharedAddress to, const CUtensorMap& map, int column, int row,
+                                     SharedAddress barrier, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// To the same address and barrier in every block whose rank is set in `blocks`.
+__device__ __forceinline__ void multicast(SharedAddress to, const CUtensorMap& map, int column,
+                                          int row, SharedAddress barrier, CachePolicy policy,
+                                          std::uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(blocks), "l"(policy)
+      : "memory");
+}
+
+// Every thread that wrote what a store will read calls this, before they meet.
+__device__ __forceinline__ void publish_shared_writes() {
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+}
+
+__device__ __forceinline__ void store(const CUtensorMap& map, int column, int row,
+                                      SharedAddress from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+      "r"(column), "r"(row), "r"(from)
+      : "memory");
+}
+
+__device__ __forceinline__ void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
+
+// Until all but the last kPending commits of this thread have read their source.
+template <int kPending>
+__device__ __forceinline__ void wait_for_store_reads() {
+  cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<kPending>{});
+}
+
+}  // namespace torch_ops::device::tma

@@ -1,0 +1,73 @@
+// Warpgroup matrix multiplication: D[64, width] += A[64, 16] @ B[width, 16].T from shared memory.
+//
+// Thread t of the warpgroup holds, in d[4 * g + i], row 16 * (t / 32) + t % 32 / 4 + 8 * (i / 2)
+// and column 8 * g + 2 * (t % 4) + i % 2.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "torch_ops/device/shared_memory.cuh"
+
+namespace torch_ops::device::wgmma {
+
+// An operand whose rows are 128 swizzled bytes of K, as TMA lays them out.
+class Descriptor {
+ public:
+  __device__ __forceinline__ explicit Descriptor(SharedAddress address)
+      : start_((address & 0x3FFFF) >> 4) {}
+
+  __device__ __forceinline__ Descriptor plus_bytes(int bytes) const {
+    Descriptor moved = *this;
+    moved.start_ += static_cast<std::uint32_t>(bytes) >> 4;
+    return moved;
+  }
+
+  __device__ __forceinline__ std::uint64_t bits() const {
+    constexpr std::uint64_t kEightRowsApart = std::uint64_t{1024 >> 4} << 32;
+    constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
+    return kSwizzle128 | kEightRowsApart | start_;
+  }
+
+ private:
+  std::uint32_t start_;
+};
+
+// PTX names every accumulator register, so each width is its own statement. The build writes them
+// out from wgmma_instruction.cuh.in.
+template <class Element, int kWidth>
+struct Instruction;
+
+#include "torch_ops/device/wgmma_instructions.cuh"
+
+// Uses the first kWidth / 2 registers of `d`, and overwrites them unless `accumulate`.
+template <class Element, int kWidth, int kRegisters>
+__device__ __forceinline__ void multiply(float (&d)[kRegisters], Descriptor a, Descriptor b,
+                                         bool accumulate) {
+  static_assert(kWidth / 2 <= kRegisters);
+  Instruction<Element, kWidth>::issue(d, a.bits(), b.bits(), accumulate);
+}
+
+__device__ __forceinline__ void begin_group() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void commit_group() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler does not know that wgmma writes late. After wait<0>, this keeps reads behind it.
+template <int kWidth, int kRegisters>
+__device__ __forceinline__ void order_reads(float (&d)[kRegisters]) {
+#pragma unroll
+  for (int i = 0; i < kWidth / 2; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+}  // namespace torch_ops::device::wgmma

@@ -1,0 +1,65 @@
+// The linear layer without PyTorch. Everything here is thread-safe, acts on the current device,
+// does not synchronise, and may be called while the stream is being captured.
+//
+//   auto linear = prepare_linear(LinearProblem::contiguous(m, n, k, DType::kFloat16), stream);
+//   linear->launcher->launch({.x = x, .weight = weight, .out = out}, workspace, stream);
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "torch_ops/core/device_description.h"
+#include "torch_ops/core/linear_problem.h"
+#include "torch_ops/core/plan.h"
+#include "torch_ops/core/planner.h"
+#include "torch_ops/core/tuned_plans.h"
+
+namespace torch_ops {
+
+// They must be aligned as the problem says. `out` may be `residual`, and overlaps nothing else.
+struct LinearPointers {
+  const void* x = nullptr;
+  const void* weight = nullptr;
+  const void* bias = nullptr;
+  const void* residual = nullptr;
+  void* out = nullptr;
+};
+
+// One problem under one plan, with all the work done that does not need the addresses.
+class LinearLauncher {
+ public:
+  virtual ~LinearLauncher() = default;
+  [[nodiscard]] virtual std::size_t workspace_bytes() const = 0;
+  // The workspace is aligned to 256 bytes and need not be initialised.
+  virtual void launch(const LinearPointers& pointers, void* workspace,
+                      cudaStream_t stream) const = 0;
+};
+
+struct PreparedLinear {
+  PlanChoice choice;
+  std::unique_ptr<const LinearLauncher> launcher;
+  bool tuned_only_for_other_gpus = false;
+};
+
+// Cached. Throws if `plan` is given and cannot run.
+std::shared_ptr<const PreparedLinear> prepare_linear(const LinearProblem& problem,
+                                                     cudaStream_t stream,
+                                                     const std::optional<Plan>& plan = {});
+
+// Our plans, the most promising first, then cuBLASLt's own choice and its other candidates.
+std::vector<Plan> linear_plans(const LinearProblem& problem, cudaStream_t stream);
+
+// From now on these go before the planner's choice, where they can run.
+void use_tuned_plans(std::vector<TunedPlan> plans);
+
+// The SMs that the stream may use. The reference stays valid.
+const DeviceDescription& describe_device(cudaStream_t stream);
+
+std::size_t cublaslt_version();
+
+
+}  // namespace torch_ops

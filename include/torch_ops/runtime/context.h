@@ -1,0 +1,27 @@
+// What the calling thread and its stream run on.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace torch_ops::runtime {
+
+// The current device. Gives the thread a context if it has none yet, as driver calls need one.
+int current_device();
+
+// The SMs of the stream's green context, or 0 if it may use the whole device.
+int partition_sm_count(cudaStream_t stream);
+
+// While one lives, this thread may do one-time set-up, such as creating a library's handle,
+// although a graph is being captured.
+class SetUpDuringCapture {
+ public:
+  SetUpDuringCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~SetUpDuringCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  SetUpDuringCapture(const SetUpDuringCapture&) = delete;
+  SetUpDuringCapture& operator=(const SetUpDuringCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace torch_ops::runtime

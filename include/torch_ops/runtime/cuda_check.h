@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "torch_ops/core/error.h"
+
+namespace torch_ops::runtime {
+
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Else the next caller in this thread, PyTorch perhaps, reports it again.
+  fail("CUDA could not ", action, ": ", cudaGetErrorString(status));
+}
+
+}  // namespace torch_ops::runtime
