@@ -1,0 +1,56 @@
+#include "python/cost_model_fit.h"
+
+#include <pybind11/stl.h>
+
+#include <bit>
+#include <tuple>
+#include <vector>
+
+#include "torch_ops/core/cost_model.h"
+#include "torch_ops/core/error.h"
+
+namespace torch_ops {
+namespace {
+
+// A CostModel's fields, in their order.
+using Constants = std::array<double, sizeof(sm90::CostModel) / sizeof(double)>;
+using Trial = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::string>;  // M, N, K, plan
+
+class CostModelFit {
+ public:
+  CostModelFit(const decltype(DeviceDescription::resident_clusters)& resident_clusters,
+               const std::vector<Trial>& trials)
+      : device_{"", 90, resident_clusters[1], resident_clusters, ""} {
+    for (const auto& [m, n, k, name] : trials) {
+      const LinearProblem problem = LinearProblem::contiguous(m, n, k, DType::kBFloat16);
+      const Sm90Plan plan = std::get<Sm90Plan>(parse_plan(name));
+      if (const char* why = sm90::lay_out(problem, device_, plan, geometries_.emplace_back())) {
+        fail(name, ": ", why);
+      }
+    }
+  }
+
+  [[nodiscard]] std::vector<double> estimates_us(const Constants& constants) const {
+    const auto model = std::bit_cast<sm90::CostModel>(constants);
+    std::vector<double> estimates;
+    estimates.reserve(geometries_.size());
+    for (const sm90::Geometry& geometry : geometries_) {
+      estimates.push_back(model.estimate_us(device_, geometry));
+    }
+    return estimates;
+  }
+
+ private:
+  DeviceDescription device_;
+  std::vector<sm90::Geometry> geometries_;
+};
+
+}  // namespace
+
+void bind_cost_model_fit(pybind11::module_& module) {
+  pybind11::class_<CostModelFit>(module, "CostModelFit")
+      .def(pybind11::init<decltype(DeviceDescription::resident_clusters), std::vector<Trial>>())
+      .def("estimates_us", &CostModelFit::estimates_us);
+}
+
+}  // namespace torch_ops

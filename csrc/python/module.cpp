@@ -1,0 +1,60 @@
+// torch_ops._C: the part of the kernel library that Python reaches without tensors.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "python/cost_model_fit.h"
+#include "torch_ops/core/device_description.h"
+#include "torch_ops/core/knob.h"
+#include "torch_ops/core/planner.h"
+#include "torch_ops/core/sm90_config.h"
+#include "torch_ops/core/tuned_plans.h"
+#ifdef TORCH_OPS_WITH_CUDA
+#include "torch_ops/gemm.h"
+#endif
+
+namespace torch_ops {
+
+namespace py = pybind11;
+
+PYBIND11_MODULE(_C, module) {
+  py::class_<sm90::KernelConfig>(module, "KernelConfig")
+      .def_property_readonly("max_rows", &sm90::KernelConfig::max_rows)
+      .def_readonly("max_tokens", &sm90::KernelConfig::max_tokens)
+      .def_readonly("blocks_per_sm", &sm90::KernelConfig::blocks_per_sm);
+  module.attr("KERNEL_CONFIGS") = py::cast(sm90::kKernelConfigs, py::return_value_policy::copy);
+
+  py::class_<DeviceDescription>(module, "DeviceDescription")
+      .def_readonly("name", &DeviceDescription::name)
+      .def_readonly("compute_capability", &DeviceDescription::compute_capability)
+      .def_readonly("sm_count", &DeviceDescription::sm_count)
+      .def_readonly("resident_clusters", &DeviceDescription::resident_clusters)
+      .def_readonly("sm90_obstacle", &DeviceDescription::sm90_obstacle);
+
+  py::enum_<DType>(module, "DType")
+      .value("float16", DType::kFloat16)
+      .value("bfloat16", DType::kBFloat16)
+      .value("float32", DType::kFloat32)
+      .value("float64", DType::kFloat64);
+
+  py::class_<TunedPlan>(module, "TunedPlan")
+      .def(py::init([](std::string gpu, int sm_count, DType dtype, std::int64_t n, std::int64_t k,
+                       std::int64_t m_min, std::int64_t m_max, std::string_view plan) {
+        return TunedPlan{std::move(gpu), sm_count, dtype, n, k, m_min, m_max, parse_plan(plan)};
+      }));
+
+  bind_cost_model_fit(module);
+  module.def("choose_plan", [](std::int64_t m, std::int64_t n, std::int64_t k, DType dtype, const DeviceDescription& device) {
+    return plan_name(choose_plan(LinearProblem::contiguous(m, n, k, dtype), device).plan);
+  });
+
+#ifdef TORCH_OPS_WITH_CUDA
+  module.def("use_tuned_plans", use_tuned_plans);
+  module.def("cublaslt_version", cublaslt_version);
+  module.def("describe_device", [](std::uintptr_t stream) {
+    return describe_device(reinterpret_cast<cudaStream_t>(stream));
+  });
+  module.def("knobs", [](std::map<int, int> values) { for (int& k : g_knob) k = -1; for (auto [i, v] : values) g_knob[i] = v; use_tuned_plans({}); });  // KNOB
+#endif
+}
+
+}  // namespace torch_ops

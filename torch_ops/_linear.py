@@ -1,0 +1,95 @@
+"""The linear layer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torch_ops._ops import try_linear
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+    plan: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``activation(x @ weight.T + bias) + residual``, computed in fp32 or wider and rounded once.
+
+    Args:
+        x: ``[..., K]`` in float16, bfloat16, float32 or float64, with any strides.
+        weight: ``[N, K]``, as in ``nn.Linear``, with x's dtype.
+        bias: ``[N]``, with x's dtype.
+        activation: Applied after the bias.
+        residual: Added last. It has the result's shape and dtype.
+        out_dtype: ``torch.float32`` keeps the result of 16-bit inputs unrounded.
+        batch_invariant: Make each row's bits independent of the other rows and of their number.
+            Raises where that cannot be kept.
+        plan: A name from ``tuning.plans``, in place of the planner's choice.
+        out: Receives the result and is returned. It may share memory with the inputs.
+    """
+    arguments = (x, weight, bias, activation, residual, out_dtype, batch_invariant, plan)
+    if not is_dynamo_compiling() and (result := try_linear(*arguments, out)) is not None:
+        return result
+    if out is None:
+        out = torch.ops.torch_ops.linear.default(*arguments)
+    else:
+        torch.ops.torch_ops.linear_out.default(out, *arguments)
+    return out
+
+
+@dataclass(frozen=True)
+class FixedGemm:
+    """``C = A @ B.T`` for ``A[M, k]`` and ``B[n, k]`` of one dtype, refusing anything else."""
+
+    n: int
+    k: int
+    dtype: torch.dtype = torch.float16
+    plan: str | None = None
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(size, int) and size >= 0 for size in (self.n, self.k)):
+            raise ValueError(f"FixedGemm: expected sizes >= 0, got n={self.n!r}, k={self.k!r}")
+        # The op's own checks know the dtypes and the plans' names.
+        empty = torch.empty(0, 0, dtype=self.dtype, device="meta")
+        linear(empty, empty, plan=self.plan)
+
+    def __call__(self, A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
+        """Returns ``C[M, n]``, which is filled if it is given."""
+        self._check("A", A, None, self.k)
+        self._check("B", B, self.n, self.k)
+        if C is not None:
+            self._check("C", C, A.shape[0], self.n)
+        return linear(A, B, plan=self.plan, out=C)
+
+    def _check(self, name: str, matrix: Tensor, rows: int | None, columns: int) -> None:
+        if not isinstance(matrix, Tensor):
+            raise TypeError(f"{self._name}: expected a tensor as {name}, got {type(matrix)}")
+        shape = matrix.shape
+        if len(shape) != 2 or shape[1] != columns or (rows is not None and shape[0] != rows):
+            expected = f"[{'M' if rows is None else rows}, {columns}]"
+            raise RuntimeError(f"{self._name}: expected {name} of shape {expected}, got {[*shape]}")
+        if matrix.dtype != self.dtype:
+            raise RuntimeError(f"{self._name}: expected {name} in {self.dtype}, got {matrix.dtype}")
+
+    @property
+    def _name(self) -> str:
+        return f"gemm_n{self.n}_k{self.k}"
+
+
+_LLAMA_QKV = FixedGemm(6144, 4096)
+
+
+def gemm_n6144_k4096(A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
+    """``C[M, 6144] = A[M, 4096] @ B[6144, 4096].T`` in float16: Llama-3.1-8B's QKV projection."""
+    return _LLAMA_QKV(A, B, C)
