@@ -1,0 +1,101 @@
+"""Fits the cost model's constants to the timings of bench.sweep_plans. Needs no GPU.
+
+python -m bench.fit_cost_model build/sweep.json --write
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares, minimize
+
+from torch_ops import _C
+
+Vector = NDArray[np.float64]
+
+HEADER = Path(__file__).resolve().parent.parent / "include/torch_ops/core/cost_model.h"
+CONSTANT = re.compile(r"(  double (\w+) = )([^;]+)")
+
+
+class Races:
+    """The timings of our plans, one race for each workload. Times are kept as logarithms."""
+
+    def __init__(self, resident_clusters: list[int], races: list[dict[str, Any]]) -> None:
+        rows = [
+            (index, (race["m"], race["n"], race["k"], plan), us)
+            for index, race in enumerate(races)
+            for plan, us in race["us"].items()
+            if plan.startswith("sm90")
+        ]
+        self.model = _C.CostModelFit(resident_clusters, [trial for _, trial, _ in rows])
+        self.race = np.array([index for index, _, _ in rows])
+        self.starts = np.flatnonzero(np.diff(self.race, prepend=-1))
+        self.measured = np.log([us for _, _, us in rows])
+        self.regret = self.behind_the_best(self.measured)
+
+    def estimated(self, log_constants: Vector) -> Vector:
+        return np.log(self.model.estimates_us(np.exp(log_constants).tolist()))
+
+    def behind_the_best(self, times: Vector) -> Vector:
+        lags: Vector = times - np.minimum.reduceat(times, self.starts)[self.race]
+        return lags
+
+    def race_means(self, values: Vector, weights: Vector) -> Vector:
+        return np.add.reduceat(values * weights, self.starts) / np.add.reduceat(weights, self.starts)
+
+    def errors(self, log_constants: Vector) -> Vector:
+        """Mostly within a race and among its contenders, since only the ranking is used."""
+        errors = self.estimated(log_constants) - self.measured
+        weights = 0.2 + np.exp(-self.regret / 0.1)
+        weighted: Vector = weights * (errors - 0.7 * self.race_means(errors, weights)[self.race])
+        return weighted
+
+    def regrets(self, log_constants: Vector, temperature: float) -> Vector:
+        """For each race, how much slower than the best the model's favourites are."""
+        lags = self.behind_the_best(self.estimated(log_constants))
+        return self.race_means(self.regret, np.exp(-lags / temperature))
+
+
+def fit(races: Races, start: Vector) -> Vector:
+    """First to the times, then to the choices. Neither step strays far from where it started."""
+    timed = least_squares(
+        lambda trial: np.append(races.errors(trial), 0.05 * (trial - start)),
+        start, loss="soft_l1", f_scale=0.03, diff_step=1e-3, max_nfev=30,
+    ).x
+
+    def loss(trial: Vector) -> float:
+        misfit = np.abs(races.errors(trial)).mean() + 2e-4 * np.square(trial - timed).sum()
+        return float(100 * (races.regrets(trial, temperature=0.01).mean() + 0.5 * misfit))
+
+    fitted: Vector = minimize(loss, timed, method="L-BFGS-B", options={"eps": 2e-3, "maxiter": 40}).x
+    return fitted
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweeps", nargs="+", type=Path, help="of one kind of GPU")
+    parser.add_argument("--write", action="store_true", help="put the result into the header")
+    arguments = parser.parse_args()
+    sweeps = [json.loads(path.read_text()) for path in arguments.sweeps]
+    races = Races(sweeps[0]["resident_clusters"], [race for each in sweeps for race in each["races"]])
+    header = HEADER.read_text()
+    start = np.log([float(value) for _, _, value in CONSTANT.findall(header)])
+    fitted = fit(races, start)
+    for label, constants in [("before", start), ("after", fitted)]:
+        regrets = np.expm1(races.regrets(constants, temperature=1e-6))
+        error = np.median(np.abs(races.estimated(constants) - races.measured))
+        print(
+            f"{label}: the choice is {regrets.mean():.1%} behind the best plan on average and "
+            f"{regrets.max():.1%} at worst; the median error is {error:.1%}"
+        )
+    if arguments.write:
+        values = iter(np.exp(fitted))
+        HEADER.write_text(CONSTANT.sub(lambda match: f"{match[1]}{next(values):.3g}", header))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Inputs whose right answer is known, and ways to look at what ran."""
+
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from torch_ops import linear
+
+ROOT = Path(__file__).resolve().parent.parent
+
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def ternary(*shape, dtype=torch.bfloat16, device="cuda"):
+    """Drawn from {-1, 0, 1}, so that every sum is exact in any order."""
+    return torch.randint(-1, 2, shape, device=device, dtype=dtype)
+
+
+def nan_like(tensor):
+    return torch.full_like(tensor, torch.nan)
+
+
+def in_float64(x, weight, bias=None, activation=None, residual=None, **_):
+    sums = F.linear(x.double(), weight.double()) + (0 if bias is None else bias.double())
+    return ACTIVATIONS[activation](sums) + (0 if residual is None else residual.double())
+
+
+def rounded_once(x, weight, bias=None, **options):
+    return in_float64(x, weight, bias, **options).to(options.get("out_dtype") or x.dtype)
+
+
+def assert_equal(actual, expected, context=""):
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{context}\n{text}"
+    )
+
+
+def assert_exact(x, weight, bias=None, **options):
+    """Both forms of the op give the once-rounded result in every element."""
+    expected = rounded_once(x, weight, bias, **options)
+    out = nan_like(expected)
+    assert linear(x, weight, bias, out=out, **options) is out
+    assert_equal(out, expected, options.get("plan"))
+    result = linear(x, weight, bias, **options)
+    assert result.is_contiguous()
+    assert_equal(result, expected, options.get("plan"))
+
+
+def shifted(tensor, elements=1):
+    """A contiguous copy that starts off its allocation's alignment."""
+    storage = tensor.new_empty(tensor.numel() + elements)
+    return storage[elements:].view(tensor.shape).copy_(tensor)
+
+
+def launched_kernels(function):
+    """The names of the kernels that one call launches."""
+    function()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            function()
+            torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
+def run_python(*arguments, succeeds=True, **environment):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
+    return result

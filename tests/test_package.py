@@ -1,0 +1,111 @@
+"""Building, importing and the command line."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+import setup
+import torch_ops
+import torch_ops._build_info as build
+from tests.oracle import ROOT, run_python
+from torch_ops import _compatibility
+
+
+def test_importing_initialises_no_cuda_and_loads_no_second_library(device):
+    script = f"""
+import ctypes, json, re, time, torch
+x = torch.ones(8, 64, dtype=torch.float16)
+start = time.perf_counter()
+import torch_ops
+seconds = time.perf_counter() - start
+if "{device}" == "cuda":
+    # 3 is CUDA_ERROR_NOT_INITIALIZED.
+    assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 3
+x = x.to("{device}")
+start = time.perf_counter()
+assert torch_ops.linear(x, x).cpu().eq(64).all()
+seconds += time.perf_counter() - start
+torch_ops.linear(x.float(), x.float())
+maps = open("/proc/self/maps").read()
+print(json.dumps([seconds, [*set(re.findall(r"\\S*lib(?:cublasLt|cudart)\\.so\\S*", maps))]]))
+"""
+    seconds, libraries = json.loads(run_python("-c", script).stdout)
+    assert len(libraries) == (2 if build.CUDA_VERSION or torch.version.cuda else 0), libraries
+    assert seconds < 5  # Generous for a busy machine; it catches compiling or tuning at first use.
+
+
+def test_info_names_the_versions_the_build_and_the_device(device):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    text = run_python("-m", "torch_ops", "info", **hidden).stdout
+    assert f"torch_ops  {torch_ops.__version__}" in text
+    assert torch.__version__ in text
+    assert (build.CUDA_TARGETS or "CPU paths only") in text
+    assert ("no GPU in use" if device == "cpu" else torch.cuda.get_device_name()) in text
+
+
+def test_another_pytorch_is_refused_with_both_versions(monkeypatch):
+    monkeypatch.setattr(build, "CUDA_VERSION", "13.0.88")
+    monkeypatch.setattr(build, "TORCH_VERSION", "2.11.0+cu130")
+    with pytest.raises(ImportError, match=r"built for CUDA 13 or for the CPU, but .* CUDA 12\.8"):
+        _compatibility.check_pytorch("2.11.0+cu128", "12.8")
+    with pytest.raises(ImportError, match=r"for PyTorch 2\.11\.0\+cu130, but this is 2\.12\.0"):
+        _compatibility.check_pytorch("2.12.0+cu130", "13.0")
+
+
+@pytest.mark.parametrize(
+    ("arch_list", "targets"),
+    [
+        ("", "sm_80 sm_90 compute_90"),
+        ("8.6 9.0a", "sm_86 sm_90a"),
+        ("8.0;12.0+PTX;8.0", "sm_80 sm_120 compute_120"),
+        ("Hopper", "sm_90 compute_90"),
+    ],
+)
+def test_torch_cuda_arch_list(arch_list, targets):
+    assert setup.cuda_targets(arch_list) == targets.split()
+
+
+def test_a_bad_torch_cuda_arch_list():
+    with pytest.raises(SystemExit, match="got 'sm90'"):
+        setup.cuda_targets("sm90")
+
+
+KERNELS = {
+    "clean": "__global__ void f(float* p) { *p = 1; }",
+    "spilling": """
+__global__ __launch_bounds__(1024, 2) void f(volatile float* p) {
+  float v[100];
+  for (int i = 0; i < 100; ++i) v[i] = p[i];
+  for (int i = 0; i < 100; ++i) p[i] = v[99 - i];
+}""",
+    "serialised": """
+#define MMA asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0,%1,%2,%3}," \\
+    "%4,%4,1,1,1,0,0;" : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w) : "l"(d))
+__global__ void f(float4* p, unsigned long long d) {
+  float4 v = *p;
+  asm volatile("wgmma.fence.sync.aligned;");
+  MMA; v.x *= 3; MMA;
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+  *p = v;
+}""",
+}
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_strict_build_refuses_spills_and_serialised_wgmma(tmp_path, kernel):
+    (tmp_path / "k.cu").write_text(KERNELS[kernel])
+    nvcc = ["nvcc", "-cubin", "-gencode=arch=compute_90a,code=sm_90a", "k.cu"]
+    result = subprocess.run(
+        ["bash", ROOT / "scripts/checked_nvcc.sh", *nvcc],
+        cwd=tmp_path,
+        env=os.environ | {"TORCH_OPS_STRICT_BUILD": "1"},
+        capture_output=True,
+        text=True,
+    )
+    refused = "spills registers or has its wgmma serialised" in result.stderr
+    assert (result.returncode, refused) == ((0, False) if kernel == "clean" else (1, True))

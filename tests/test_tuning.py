@@ -1,0 +1,132 @@
+"""Measuring plans, and what the op then does with the winners."""
+
+import itertools
+import json
+
+import pytest
+import torch
+
+from tests.oracle import assert_exact, launched_kernels, run_python, shifted, ternary
+from torch_ops import _C, _tuner, _tuning_cache, linear, tuning
+from torch_ops._tuning_cache import Entry, Gpu
+
+pytestmark = pytest.mark.usefixtures("cache_directory")
+
+SPLIT_K = "sm90_64x16x64_cluster1x1_split2_full"
+
+
+def this_gpu():
+    device = _C.describe_device(0)
+    return Gpu(device.name, device.sm_count)
+
+
+def test_the_cpu_has_one_plan():
+    x = torch.ones(2, 2)
+    assert tuning.plans(x, x) == ["cpu"]
+    assert tuning.explain(x, x) == "cpu: the tensors are on the CPU"
+    assert linear(x, x, plan="cpu").eq(2).all()
+
+
+def test_the_ranges_of_m_leave_no_gap():
+    ranges = list(itertools.islice(_tuner.m_ranges(), 60))
+    assert ranges[:2] == [(1, 8), (9, 16)]
+    assert ranges[32:34] == [(257, 320), (321, 384)]
+    assert all(low == high + 1 for (_, high), (low, _) in itertools.pairwise(ranges))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model_or_shapes": (64, 64)}, "expected \\(N, K\\) pairs of positive sizes, got 64"),
+        ({"model_or_shapes": [(64, 0)]}, "got \\(64, 0\\)"),
+        ({"model_or_shapes": torch.nn.ReLU()}, "found no linear layer"),
+        ({"model_or_shapes": [(8, 8)], "dtype": torch.int8}, "got torch.int8"),
+        ({"model_or_shapes": [(8, 8)], "batch_sizes": [0]}, "positive batch sizes"),
+    ],
+)
+def test_bad_requests(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        tuning.tune(**arguments)
+
+
+def test_the_command_says_when_there_is_no_gpu():
+    result = run_python("-m", "torch_ops", "tune", succeeds=False, CUDA_VISIBLE_DEVICES="")
+    assert result.stderr.strip().startswith("tune: needs a CUDA device")
+
+
+@pytest.mark.gpu
+def test_tuning_a_model_stores_winners_that_then_run(cache_directory):
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, n) for n in (512, 512, 264))).half()
+    state = torch.cuda.get_rng_state()
+    entries = tuning.tune(model, batch_sizes=[3, 100, 300], progress=False)
+    assert torch.equal(state, torch.cuda.get_rng_state())
+    assert [(e.n, e.m_min, e.m_max) for e in entries] == [
+        (n, *span) for n in (512, 264) for span in [(1, 8), (97, 104), (257, 320)]
+    ]
+    assert set(_tuning_cache.read(cache_directory / this_gpu().file_name)[1]) == set(entries)
+    for entry in entries:
+        x, weight = (ternary(rows, 512, dtype=torch.float16) for rows in (entry.m_max, entry.n))
+        assert entry.plan or entry.m_max > 256
+        if entry.plan:
+            assert tuning.explain(x, weight) == f"{entry.plan}: the tuning cache names it"
+        assert_exact(x, weight)
+
+
+@pytest.mark.gpu
+def test_the_command_tunes_for_the_next_process(cache_directory):
+    result = run_python("-m", "torch_ops", "tune", "256x512", "--m", "5", "--dtype", "float16")
+    [entry] = json.loads((cache_directory / this_gpu().file_name).read_text())["entries"]
+    assert f"256 x 512, M = 1..8: {entry['plan']}" in result.stdout
+    assert "100%" in result.stderr
+    _tuning_cache.activate_cache()
+    x, weight = (ternary(rows, 512, dtype=torch.float16) for rows in (5, 256))
+    assert tuning.explain(x, weight) == f"{entry['plan']}: the tuning cache names it"
+
+
+@pytest.mark.hopper
+def test_a_winner_applies_only_where_it_may():
+    x, weight = ternary(40, 512), ternary(256, 512)
+    linear(x[:9], weight)  # A choice that was already made must give way.
+    _tuning_cache.store(
+        this_gpu(),
+        [
+            Entry("bfloat16", 256, 512, 9, 16, SPLIT_K),
+            Entry("bfloat16", 256, 512, 17, 24, "cublaslt", _C.cublaslt_version()),
+            Entry("bfloat16", 256, 512, 25, 32, "cublaslt", _C.cublaslt_version() - 1),
+        ],
+    )
+
+    def is_tuned(x, weight=weight, **options):
+        return "tuning cache" in tuning.explain(x, weight, **options).reason
+
+    assert [m for m in range(1, 41) if is_tuned(x[:m])] == [*range(9, 25)]
+    assert not any(
+        "linear_kernel" in name for name in launched_kernels(lambda: linear(x[:17], weight))
+    )
+    assert is_tuned(x[:9], activation="silu")
+    assert not is_tuned(x[:17], activation="silu")
+    assert not is_tuned(x[:9], batch_invariant=True)
+    assert not is_tuned(x[:17], batch_invariant=True)
+    assert not is_tuned(x[:9].half(), weight.half())
+    assert not is_tuned(x[:9], shifted(weight))
+
+
+@pytest.mark.gpu
+def test_nothing_tunes_by_itself(cache_directory):
+    linear(ternary(7, 320), ternary(328, 320))
+    assert list(cache_directory.iterdir()) == []
+
+
+@pytest.mark.gpu
+def test_another_gpus_cache_gives_one_warning_and_the_defaults():
+    _tuning_cache.store(Gpu("NVIDIA X1", 99), [Entry("bfloat16", 256, 512, 1, 16, SPLIT_K)])
+    script = """
+import torch_ops
+from tests.oracle import *
+for m in (1, 2, 9):
+    assert_exact(ternary(m, 512), ternary(256, 512))
+print(torch_ops.tuning.explain(ternary(1, 512), ternary(256, 512)))
+"""
+    result = run_python("-W", "always", "-c", script)
+    assert result.stderr.count("the tuning cache is for another GPU") == 1
+    assert "tuning cache" not in result.stdout
