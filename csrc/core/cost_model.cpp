@@ -27,7 +27,8 @@ struct TileWork {
   double tokens;
   double sm_mb;
   double l2_mb;
-  double dram_us;
+  double dram_mb;
+  double reread_mb;
   double out_mb;
 };
 
@@ -52,7 +53,8 @@ TileWork count_tile_work(const CostModel& model, const Geometry& geometry, bool 
   const auto share = [&](int sharers, double streams) {
     if (sharers > 1) return 1.0 / sharers;
     const double unmerged = 1 - std::exp(-streams * cluster.split_k / model.merging_streams);
-    return model.merged_share + (1 - model.merged_share) * unmerged;
+    const double least = one_wave ? model.merged_share : model.drifted_share;
+    return least + (1 - least) * unmerged;
   };
   const double band_tiles = tiles.band_patches * cluster.along_rows;
   work.l2_mb = weight_mb * share(cluster.along_tokens, one_wave ? row_tiles : band_tiles) +
@@ -62,22 +64,25 @@ TileWork count_tile_work(const CostModel& model, const Geometry& geometry, bool 
   const double all_weight_mb = kBoxRowMb * tiles.k_boxes * tiles.n;
   const double all_x_mb = kBoxRowMb * tiles.k_boxes * tiles.m;
   constexpr double kResidentMb = 20;  // An x this small is still in L2 from its producer.
-  work.dram_us = (model.dram_us_per_mb * (all_weight_mb + (all_x_mb > kResidentMb ? all_x_mb : 0)) +
-                  model.reread_us_per_mb * all_weight_mb * (1 - 1.0 / tiles.token_patches)) / blocks;
+  work.dram_mb = (all_weight_mb + (all_x_mb > kResidentMb ? all_x_mb : 0)) / blocks;
+  const double burst_boxes = geometry.shared.stage_boxes * cluster.along_tokens;
+  work.dram_mb *= 1 + model.short_burst / (burst_boxes * burst_boxes);
+  work.reread_mb = all_weight_mb * (1 - 1.0 / tiles.token_patches) / blocks;
   return work;
 }
 
 // `load` is the number of blocks on the busiest SM.
 double mainloop_us(const CostModel& model, const SharedLayout& ring, const TileWork& work,
-                   double blocks, double load) {
+                   double blocks, double load, double idle_share) {
   const double width = std::max(work.tokens, (work.tokens + 2 * model.tensor_floor_tokens) / 2);
   const double tensor_us = work.boxes * work.slabs * width * model.tensor_us_per_token;
   const double steps = std::ceil(work.boxes / ring.stage_boxes);
   const double issue_us = work.boxes * model.issue_us_per_box + steps * model.issue_us_per_stage;
   // A slot is away for a load's latency and for the time it takes to use it.
   const double latency_us = (steps * model.load_latency_us + 1.5 * std::max(tensor_us, issue_us)) / ring.stages;
+  const double dram_us = blocks * (work.dram_mb * model.dram_us_per_mb + work.reread_mb * model.reread_us_per_mb) * (1 + model.sparse_dram * idle_share);
   return soft_max(model.norm, {load * tensor_us, issue_us, steps > ring.stages ? latency_us : 0,
-                               load * work.sm_mb * model.sm_us_per_mb, blocks * work.dram_us,
+                               load * work.sm_mb * model.sm_us_per_mb, dram_us,
                                blocks * work.l2_mb * model.l2_us_per_mb});
 }
 
@@ -118,12 +123,12 @@ double CostModel::estimate_us(const DeviceDescription& device,
     if (clusters == 0) return 0.0;
     const double blocks = clusters * cluster_blocks;
     const double load = blocks > device.sm_count ? 2 : clusters > resident ? 1 + doubling : 1;
-    return mainloop_us(*this, ring, work, blocks, load) + tile_end_us;
+    return mainloop_us(*this, ring, work, blocks, load, std::max(0.0, 1 - blocks / device.sm_count)) + tile_end_us;
   };
   const int full_waves = tiles.patches() / wave;
   const double blocks = static_cast<double>(tiles.patches()) * cluster_blocks;
   double us = (full_waves > 0 ? full_waves * wave_us(wave) : 0) + wave_us(tiles.patches() % wave);
-  if (shares_sm) us *= 1 + crowding * std::min(1.0, blocks / device.sm_count);
+  if (shares_sm) us *= 1 + (cluster_blocks > 1 ? crowding : lone_crowding) * std::min(1.0, blocks / device.sm_count);
   us += blocks * power_us(*this, work);
   if (tiles.cluster.group_blocks() > 1) us += multicast_us_per_box * work.boxes;
   return us + launch_us + cluster_us * std::log2(cluster_blocks) +

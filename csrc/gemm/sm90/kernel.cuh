@@ -52,9 +52,9 @@ __global__ __launch_bounds__(V::kThreads, V::kBlocksPerSm) void linear_kernel(
 
   if (warp == kProducerWarp) {
     prefetch_first_weights(block);
+  } else if (warp == kProducerWarp + 1) {
+    prefetch_descriptors(block);
   } else if (warp == 0 && elect_one_lane()) {
-    tma::prefetch_descriptor(params.weight.map);
-    tma::prefetch_descriptor(params.x.map);
     block.ring().initialize(params.shared.stages, kProducerWarps, kProducerWarp * shape.group_blocks());
     mbarrier::initialize(block.inbox_barrier(), 1);
     mbarrier::publish_initialization();

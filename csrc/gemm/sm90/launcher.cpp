@@ -14,10 +14,12 @@
 namespace torch_ops::sm90 {
 namespace {
 
+constexpr std::int64_t kL2Bytes = 50 << 20;
+
 // About what DRAM delivers between one kernel's last load and the next one's first. More than that
 // only delays the loads proper.
 int prefetch_boxes(const Geometry& geometry, const DeviceDescription& device) {
-  const int kBytesPerSm = knob(3, 40 * 1024);
+  const int kBytesPerSm = knob(3, 44 * 1024);
   const int kMostBytesPerBlock = knob(7, 128 * 1024);
   const TileScheduler& tiles = geometry.tiles;
   const int row_patches = std::min(tiles.row_patches, device.resident_clusters[tiles.cluster.blocks()]);
@@ -52,13 +54,11 @@ Params prepare_params(const LinearProblem& problem, const DeviceDescription& dev
   params.shared = geometry.shared;
   params.split_share = ceil_div(tiles.tile_tokens / kTokenGroup, tiles.cluster.split_k);
   params.prefetch_boxes = prefetch_boxes(geometry, device);
-  // A box that TMA has to fill up out of bounds is slower than a short one.
-  params.weight.box_bytes = std::min(tiles.tile_rows, tiles.n) * kBoxRowBytes;
-  params.x.box_bytes = std::min(tiles.tile_tokens, tiles.m) * kBoxRowBytes;
-  // What no later tile needs should not push x and the output out of L2.
+  // What no later tile needs should not push the other operand and the output out of L2. A few
+  // readers of one wave are close enough in time to count as one.
   const bool one_wave = tiles.patches() <= device.resident_clusters[tiles.cluster.blocks()];
-  params.weight.evict_first = knob(4, tiles.token_patches == 1 || one_wave);
-  params.x.evict_first = knob(5, 0);
+  params.evict_weight_first = knob(4, tiles.token_patches == 1 || (one_wave && tiles.token_patches <= 4));
+  params.evict_x_first = knob(5, tiles.row_patches == 1 && problem.m * problem.k * 2 > kL2Bytes);
 
   EpilogueParams& epilogue = params.epilogue;
   epilogue.residual_stride = problem.residual.stride;
@@ -85,8 +85,8 @@ class Launcher final : public LinearLauncher {
 
   void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const override {
     Params params = params_;
-    map_operand(params.weight, pointers.weight, problem_.weight, problem_.n, workspace, stream);
-    map_operand(params.x, pointers.x, problem_.x, problem_.m,
+    map_operand(params.weight, pointers.weight, problem_.weight, problem_.n, params.tiles.tile_rows, workspace, stream);
+    map_operand(params.x, pointers.x, problem_.x, problem_.m, params.tiles.tile_tokens,
                 static_cast<char*>(workspace) + repacked_weight_bytes(problem_), stream);
     if (params.epilogue.tma_store) map_output(params, pointers.out);
     params.epilogue.bias = pointers.bias;
@@ -98,14 +98,17 @@ class Launcher final : public LinearLauncher {
  private:
   // Maps the operand itself if TMA can address it, and else a copy in `spare`.
   void map_operand(Operand& operand, const void* data, const MatrixLayout& layout, std::int64_t rows,
-                   void* spare, cudaStream_t stream) const {
+                   int tile_rows, void* spare, cudaStream_t stream) const {
     std::int64_t stride = layout.stride;
     if (!layout.has_aligned_rows()) {
       stride = repacked_stride(problem_);
       repack_rows(data, layout, rows, problem_.k, spare, stride, stream);
       data = spare;
     }
-    operand.map = tensor_map(data, rows, problem_.k, stride, operand.box_bytes / kBoxRowBytes);
+    if (rows >= tile_rows) operand.map = tensor_map(data, rows, problem_.k, stride, tile_rows);
+    if (const auto edge_rows = static_cast<int>(rows % tile_rows); edge_rows > 0) {
+      operand.edge_map = tensor_map(data, rows, problem_.k, stride, edge_rows);
+    }
   }
 
   void map_output(Params& params, void* out) const {

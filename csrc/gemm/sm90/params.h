@@ -11,11 +11,13 @@
 
 namespace torch_ops::sm90 {
 
-// How a producer brings its operand.
+// How a producer brings its operand. TMA is slow to fill rows that lie outside the matrix, so the
+// ragged last tile has a map of its own, whose box ends with the matrix.
 struct Operand {
   CUtensorMap map;
-  int box_bytes;  // As loaded: a box can be shorter than its room in the ring.
-  bool evict_first;
+  CUtensorMap edge_map;
+
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE const CUtensorMap& map_for(bool is_edge) const { return is_edge ? edge_map : map; }
 };
 
 struct EpilogueParams {
@@ -34,6 +36,8 @@ struct Params {
   Operand weight;
   Operand x;
   CUtensorMap out_maps[2];  // For the borrowed and the staged tokens of a slab.
+  bool evict_weight_first;
+  bool evict_x_first;
   int prefetch_boxes;       // Of the weight, to L2, while the previous kernel ends.
   int split_share;          // Token groups of a tile that each block of a split finishes.
   TileScheduler tiles;

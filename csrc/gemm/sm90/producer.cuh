@@ -7,18 +7,28 @@
 
 namespace torch_ops::sm90 {
 
+__device__ __forceinline__ void prefetch_descriptors(const Block& block) {
+  const Params& params = block.params;
+  const Tile tile = block.tile(cluster::index());
+  if (tile.rows > 0 && tile.tokens > 0 && elect_one_lane()) {
+    tma::prefetch_descriptor(params.weight.map_for(tile.rows < params.tiles.tile_rows));
+    tma::prefetch_descriptor(params.x.map_for(tile.tokens < params.tiles.tile_tokens));
+  }
+}
+
 // Keeps DRAM busy while the previous kernel drains. That kernel may be writing this very weight,
 // so nothing goes further than L2.
 __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
   const Params& params = block.params;
   const Tile tile = block.tile(cluster::index());
   const BoxRange boxes = block.boxes();
-  const int end = boxes.first + (tile.first_token == 0 ? min(boxes.count, params.prefetch_boxes) : 0);
-  const tma::CachePolicy policy = tma::cache_policy(params.weight.evict_first);
+  const int end = boxes.first + (tile.first_token == 0 && tile.rows > 0 ? min(boxes.count, params.prefetch_boxes) : 0);
+  const tma::CachePolicy policy = tma::cache_policy(params.evict_weight_first);
+  const CUtensorMap& map = params.weight.map_for(tile.rows < params.tiles.tile_rows);
   if (elect_one_lane()) {
 #pragma unroll 1
     for (int box = boxes.first; box < end; ++box) {
-      tma::prefetch_to_l2(params.weight.map, box * kBoxK, tile.first_row, policy);
+      tma::prefetch_to_l2(map, box * kBoxK, tile.first_row, policy);
     }
   }
 }
@@ -31,34 +41,36 @@ __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, in
   const Operand& operand = is_weight ? params.weight : params.x;
   const SharedLayout layout = params.shared;
   const BarrierRing ring = block.ring();
-  const tma::CachePolicy policy = tma::cache_policy(operand.evict_first);
+  const tma::CachePolicy policy = tma::cache_policy(is_weight ? params.evict_weight_first : params.evict_x_first);
   const std::uint16_t both_blocks = (1 << cluster::rank()) | (1 << (cluster::rank() ^ peer_bit));
   const int turn = (cluster::rank() & peer_bit) != 0;
   const int first_box = warp_uniform(block.boxes().first);
   const int end_box = warp_uniform(first_box + block.boxes().count);
-  const int box_bytes = warp_uniform(operand.box_bytes);
+  const int full_rows = is_weight ? params.tiles.tile_rows : params.tiles.tile_tokens;
   const int offset = is_weight ? 0 : layout.x_offset;
 
   RingCursor cursor;
   for (int patch = cluster::index(); patch < params.tiles.patches(); patch += cluster::count()) {
     const Tile tile = block.tile(patch);
     const int row = warp_uniform(is_weight ? tile.first_row : tile.first_token);
+    const int rows = warp_uniform(is_weight ? tile.rows : tile.tokens);
+    const CUtensorMap& map = operand.map_for(rows < full_rows);
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int box = first_box; box < end_box; box += layout.stage_boxes) {
-      const int count = min(layout.stage_boxes, end_box - box);
+      const int count = rows == 0 ? 0 : min(layout.stage_boxes, end_box - box);
       const SharedAddress barrier = ring.full(cursor.slot);
       const SharedAddress stage = block.stage(cursor.slot) + offset;
       ring.wait_until_empty(cursor);
       if (elect_one_lane()) {
-        mbarrier::arrive_expecting_bytes(barrier, count * box_bytes);
+        mbarrier::arrive_expecting_bytes(barrier, count * rows * kBoxRowBytes);
 #pragma unroll 1
         for (int i = kShared ? (box ^ turn) & 1 : 0; i < count; i += kShared ? 2 : 1) {
           const SharedAddress to = stage + i * layout.box_pair_bytes;
           if constexpr (kShared) {
-            tma::multicast(to, operand.map, (box + i) * kBoxK, row, barrier, policy, both_blocks);
+            tma::multicast(to, map, (box + i) * kBoxK, row, barrier, policy, both_blocks);
           } else {
-            tma::load(to, operand.map, (box + i) * kBoxK, row, barrier, policy);
+            tma::load(to, map, (box + i) * kBoxK, row, barrier, policy);
           }
         }
       }
