@@ -102,6 +102,12 @@ double power_us(const CostModel& model, const TileWork& work) {
          model.power_us_per_operand_mb * slab_boxes * (kSlabRows + work.tokens) * kBoxRowMb;
 }
 
+// Measured rather than fitted: the sweep has aligned operands only.
+double repacking_us(const Geometry& geometry) {
+  constexpr double kUsPerByte = 0.68e-6;
+  return kUsPerByte * static_cast<double>(geometry.repacked_weight_bytes + geometry.repacked_x_bytes);
+}
+
 }  // namespace
 
 double CostModel::estimate_us(const DeviceDescription& device,
@@ -131,6 +137,7 @@ double CostModel::estimate_us(const DeviceDescription& device,
   if (shares_sm) us *= 1 + (cluster_blocks > 1 ? crowding : lone_crowding) * std::min(1.0, blocks / device.sm_count);
   us += blocks * power_us(*this, work);
   if (tiles.cluster.group_blocks() > 1) us += multicast_us_per_box * work.boxes;
+  us += repacking_us(geometry);
   return us + launch_us + cluster_us * std::log2(cluster_blocks) +
          first_stage_us_per_mb * ring.stage_bytes * 1e-6 +
          (shares_sm ? 0 : exclusive_sm_us * std::min(1.0, blocks / device.sm_count)) +

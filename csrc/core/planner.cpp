@@ -63,17 +63,12 @@ void for_each_candidate(const LinearProblem& problem, const DeviceDescription& d
   }
 }
 
-// An operand that TMA cannot address costs us a copy, which cuBLASLt does without.
+// A transposed operand costs us a copy, which cuBLASLt does without.
 const char* why_cublaslt_is_faster(const LinearProblem& problem) {
   constexpr int kRowsThatRepayACopy = 320;
   if (problem.weight.transposed) return "the Hopper kernel would have to copy the transposed weight";
   if (problem.x.transposed && problem.m >= kRowsThatRepayACopy) {
     return "the Hopper kernel would have to copy the transposed x";
-  }
-  // On 4-byte boundaries cuBLASLt still reads at half speed. Off those it is slower than the copy.
-  if (!problem.weight.has_aligned_rows() && problem.m < kRowsThatRepayACopy && problem.k % 2 == 0 && problem.n % 2 == 0 &&
-      std::min({problem.weight.alignment_bytes, problem.x.alignment_bytes, problem.out.alignment_bytes}) >= 4) {
-    return "so few rows do not repay copying the weight to 16-byte boundaries";
   }
   return nullptr;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "torch_ops/core/knob.h"
 #include "torch_ops/core/sm90_config.h"
@@ -61,7 +62,7 @@ TileScheduler cut_into_tiles(const LinearProblem& problem, const Sm90Plan& plan)
 }
 
 // Returns no stages if the budget does not hold a working ring.
-SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan, bool packed) {
+SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan) {
   const TileScheduler& tiles = geometry.tiles;
   const KernelConfig& config = kKernelConfigs[geometry.config];
   const int slabs = config.consumers * config.slabs;
@@ -77,9 +78,9 @@ SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan, bool
   layout.stage_bytes = layout.stage_boxes * layout.box_pair_bytes;
 
   // stmatrix writes 16 tokens at a time.
-  const int output_tokens = packed ? round_up(tiles.tile_tokens, 16) : std::min(tiles.tile_tokens, kElementwiseTokens);
-  const int token_bytes = packed ? slabs * kBoxRowBytes : config.consumers * kElementwiseRowBytes;
-  const int borrowable_tokens = packed ? std::min(output_tokens, layout.stage_bytes / token_bytes / 16 * 16) : 0;
+  const int output_tokens = round_up(tiles.tile_tokens, 16);
+  const int token_bytes = slabs * kBoxRowBytes;
+  const int borrowable_tokens = std::min(output_tokens, layout.stage_bytes / token_bytes / 16 * 16);
   const int inbox_bytes =
       split_k == 1 ? 0 : slabs * kPartialBytes * round_up(tiles.tile_tokens / kTokenGroup, split_k);
   // The last slab of the last box is read in full, whatever the tile's height.
@@ -100,7 +101,7 @@ SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan, bool
   layout.staging_tokens = output_tokens;
   if (tiles_per_block > 1) {
     layout.staging_offset = ring_bytes;
-    if (packed) layout.staging_tokens = std::min(output_tokens, spare_bytes / token_bytes / 16 * 16);
+    layout.staging_tokens = std::min(output_tokens, spare_bytes / token_bytes / 16 * 16);
     layout.borrowed_tokens = output_tokens - layout.staging_tokens;
   }
   layout.barrier_offset = std::max({ring_bytes + behind_ring_bytes, layout.inbox_offset + inbox_bytes,
@@ -109,9 +110,18 @@ SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan, bool
   return layout;
 }
 
-std::int64_t repacked_bytes(const LinearProblem& problem, const MatrixLayout& layout,
-                            std::int64_t rows) {
-  return layout.has_aligned_rows() ? 0 : rows * repacked_stride(problem) * size_bytes(problem.dtype);
+// Threads copy more slowly than TMA, so they only bring a weight that is read once.
+int weight_piece_bytes(const LinearProblem& problem, const Geometry& geometry) {
+  const TileScheduler& tiles = geometry.tiles;
+  if (problem.weight.has_aligned_rows() || problem.weight.transposed ||
+      tiles.token_patches * tiles.cluster.along_tokens > 1 ||
+      kKernelConfigs[geometry.config].consumer_registers > 0 ||
+      // A copier skips the others' steps, and a barrier's parity cannot tell two laps apart.
+      geometry.shared.stages < kCopierWarps) {
+    return 0;
+  }
+  const auto bytes = static_cast<int>(std::gcd(problem.weight.alignment_bytes, 2 * problem.k));
+  return bytes >= 4 ? bytes : 0;
 }
 
 }  // namespace
@@ -145,24 +155,17 @@ const char* lay_out(const LinearProblem& problem, const DeviceDescription& devic
 
   const bool persistent = knob(2, !plan.half_sm) && split_k == 1;
   geometry.clusters = persistent ? std::min(tiles.patches(), resident_clusters) : tiles.patches();
-  geometry.shared = lay_out_shared(geometry, plan, has_packed_epilogue(problem));
-  return geometry.shared.stages == 0 ? "it does not fit in shared memory" : nullptr;
-}
-
-bool has_packed_epilogue(const LinearProblem& problem) {
-  return problem.activation == Activation::kNone && problem.out_dtype == problem.dtype &&
-         problem.n % 8 == 0 && problem.out.has_aligned_rows() &&
-         (!problem.has_residual() || problem.residual.has_aligned_rows());
+  geometry.shared = lay_out_shared(geometry, plan);
+  if (geometry.shared.stages == 0) return "it does not fit in shared memory";
+  geometry.weight_piece_bytes = weight_piece_bytes(problem, geometry);
+  const auto repacked_bytes = [&](bool addressable, std::int64_t rows) {
+    return addressable ? 0 : rows * repacked_stride(problem) * size_bytes(problem.dtype);
+  };
+  geometry.repacked_x_bytes = repacked_bytes(problem.x.has_aligned_rows(), problem.m);
+  geometry.repacked_weight_bytes = repacked_bytes(problem.weight.has_aligned_rows() || geometry.weight_piece_bytes > 0, problem.n);
+  return nullptr;
 }
 
 std::int64_t repacked_stride(const LinearProblem& problem) { return round_up(problem.k, kBoxK); }
-
-std::int64_t repacked_x_bytes(const LinearProblem& problem) {
-  return repacked_bytes(problem, problem.x, problem.m);
-}
-
-std::int64_t repacked_weight_bytes(const LinearProblem& problem) {
-  return repacked_bytes(problem, problem.weight, problem.n);
-}
 
 }  // namespace torch_ops::sm90

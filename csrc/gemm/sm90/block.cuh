@@ -18,8 +18,7 @@ struct Variant {
   static constexpr int kConsumers = kKernelConfigs[kIndex].consumers;
   static constexpr int kSlabs = kKernelConfigs[kIndex].slabs;
   static constexpr int kTokenGroups = kKernelConfigs[kIndex].max_tokens / kTokenGroup;
-  static constexpr int kThreads = kKernelConfigs[kIndex].threads();
-  static constexpr int kBlocksPerSm = kKernelConfigs[kIndex].blocks_per_sm;
+  static constexpr int kLaunchRegisters = kKernelConfigs[kIndex].launch_registers();
   static constexpr int kConsumerRegisters = kKernelConfigs[kIndex].consumer_registers;
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
 };
@@ -52,6 +51,17 @@ struct Block {
     return shared + slot * params.shared.stage_bytes;
   }
 };
+
+// The part of a tile that one slab of one consumer holds.
+template <class V>
+__device__ __forceinline__ Tile slab_of(Tile tile, int consumer, int slab) {
+  const int row = (consumer * V::kSlabs + slab) * kSlabRows;
+  return {tile.first_row + row, clipped_size(row, kSlabRows, tile.rows), tile.first_token, tile.tokens};
+}
+
+__device__ __forceinline__ int consumer_thread() {
+  return static_cast<unsigned>(thread_index_afresh()) % kWarpgroupThreads;
+}
 
 template <class V>
 __device__ __forceinline__ void sync_all_consumers() {

@@ -11,6 +11,7 @@
 #include "gemm/sm90/mainloop.cuh"
 #include "gemm/sm90/producer.cuh"
 #include "gemm/sm90/split_k.cuh"
+#include "gemm/sm90/unaligned_producer.cuh"
 
 namespace torch_ops::sm90 {
 
@@ -36,35 +37,41 @@ __device__ __forceinline__ void run_consumer(const Block& block, int warp) {
   epilogue.finish();
 }
 
-// What the register file has left for the producer's warpgroup, in setmaxnreg's steps of 8.
+// What the register file has left for the producers' warpgroup.
 template <class V>
 inline constexpr int kProducerRegisters =
-    (65536 / V::kThreads / 8 * 8) * (V::kConsumers + 1) - V::kConsumers * V::kConsumerRegisters;
+    V::kLaunchRegisters * (V::kConsumers + 1) - V::kConsumers * V::kConsumerRegisters;
 
+// After the consumers' warps come x's producer and then the weight's.
 template <class V>
-__global__ __launch_bounds__(V::kThreads, V::kBlocksPerSm) void linear_kernel(
-    const __grid_constant__ Params params) {
+__global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const Block block{params, shared_address(shared)};
   const ClusterShape shape = params.tiles.cluster;
   const int warp = warp_uniform(threadIdx.x / kWarpThreads);
-  constexpr int kProducerWarp = V::kConsumerThreads / kWarpThreads;
+  constexpr int kConsumerWarps = V::kConsumerThreads / kWarpThreads;
+  const int producer = warp - kConsumerWarps;
+  const bool copies_weight = V::kConsumerRegisters == 0 && params.unaligned_weight.piece_bytes > 0;
 
-  if (warp == kProducerWarp) {
-    prefetch_first_weights(block);
-  } else if (warp == kProducerWarp + 1) {
+  if (producer == 0) {
     prefetch_descriptors(block);
+  } else if (producer == 1) {
+    prefetch_first_weights(block);
   } else if (warp == 0 && elect_one_lane()) {
-    block.ring().initialize(params.shared.stages, kProducerWarps, kProducerWarp * shape.group_blocks());
+    block.ring().initialize(params.shared.stages, kProducerWarps, kConsumerWarps * shape.group_blocks());
     mbarrier::initialize(block.inbox_barrier(), 1);
     mbarrier::publish_initialization();
   }
   __syncthreads();
   if (shape.blocks() > 1) cluster::meet();
 
-  if (warp >= kProducerWarp) {
+  if (producer >= 0) {
     if constexpr (V::kConsumerRegisters > 0) shrink_warpgroup_registers<kProducerRegisters<V>>();
-    if (warp < kProducerWarp + kProducerWarps) run_producer(block, warp == kProducerWarp);
+    if (producer > 0 && copies_weight) {
+      run_unaligned_producer(block, producer - 1);
+    } else if (producer < kProducerWarps) {
+      run_producer(block, /*is_weight=*/producer == 1);
+    }
     if (shape.split_k > 1) wait_until_inboxes_are_free(block);
   } else {
     if constexpr (V::kConsumerRegisters > 0) grow_warpgroup_registers<V::kConsumerRegisters>();

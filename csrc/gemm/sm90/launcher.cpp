@@ -19,6 +19,7 @@ constexpr std::int64_t kL2Bytes = 50 << 20;
 // About what DRAM delivers between one kernel's last load and the next one's first. More than that
 // only delays the loads proper.
 int prefetch_boxes(const Geometry& geometry, const DeviceDescription& device) {
+  if (geometry.weight_piece_bytes > 0) return 0;
   const int kBytesPerSm = knob(3, 44 * 1024);
   const int kMostBytesPerBlock = knob(7, 128 * 1024);
   const TileScheduler& tiles = geometry.tiles;
@@ -65,9 +66,9 @@ Params prepare_params(const LinearProblem& problem, const DeviceDescription& dev
   epilogue.out_stride = problem.out.stride;
   epilogue.activation = problem.activation;
   epilogue.fp32_out = problem.out_dtype == DType::kFloat32;
-  epilogue.packed = has_packed_epilogue(problem);
+  epilogue.aligned = problem.n % 8 == 0 && problem.out.has_aligned_rows() && (!problem.has_residual() || problem.residual.has_aligned_rows());
   // TMA stores pay when there is a next tile to get on with. Their box is a whole slab wide.
-  epilogue.tma_store = epilogue.packed && knob(9, tiles.patches() > geometry.clusters) && tiles.tile_rows % kSlabRows == 0 && tiles.cluster.split_k == 1;
+  epilogue.tma_store = epilogue.aligned && !epilogue.fp32_out && knob(9, tiles.patches() > geometry.clusters) && tiles.tile_rows % kSlabRows == 0 && tiles.cluster.split_k == 1;
   return params;
 }
 
@@ -80,14 +81,18 @@ class Launcher final : public LinearLauncher {
         kernel_(load_kernel(geometry.config, problem.dtype)) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
-    return repacked_x_bytes(problem_) + repacked_weight_bytes(problem_);
+    return geometry_.repacked_x_bytes + geometry_.repacked_weight_bytes;
   }
 
   void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const override {
     Params params = params_;
+    if (geometry_.weight_piece_bytes > 0) {
+ params.unaligned_weight = {static_cast<const char*>(pointers.weight), 2 * problem_.weight.stride, 2 * problem_.k, geometry_.weight_piece_bytes};
+ } else {
     map_operand(params.weight, pointers.weight, problem_.weight, problem_.n, params.tiles.tile_rows, workspace, stream);
+}
     map_operand(params.x, pointers.x, problem_.x, problem_.m, params.tiles.tile_tokens,
-                static_cast<char*>(workspace) + repacked_weight_bytes(problem_), stream);
+                static_cast<char*>(workspace) + geometry_.repacked_weight_bytes, stream);
     if (params.epilogue.tma_store) map_output(params, pointers.out);
     params.epilogue.bias = pointers.bias;
     params.epilogue.residual = pointers.residual;
@@ -128,7 +133,7 @@ class Launcher final : public LinearLauncher {
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
     const cudaLaunchConfig_t config{dim3(geometry_.clusters * cluster_blocks),
-                                    dim3(kKernelConfigs[geometry_.config].threads()),
+                                    dim3(kKernelConfigs[geometry_.config].threads(geometry_.weight_piece_bytes > 0)),
                                     static_cast<std::size_t>(geometry_.shared.total_bytes),
                                     stream,
                                     attributes.data(),

@@ -20,6 +20,14 @@ struct Operand {
   [[nodiscard]] TORCH_OPS_HOST_DEVICE const CUtensorMap& map_for(bool is_edge) const { return is_edge ? edge_map : map; }
 };
 
+// A weight that threads bring in place of TMA.
+struct UnalignedWeight {
+  const char* data;
+  std::int64_t stride_bytes;
+  std::int64_t row_bytes;
+  int piece_bytes;  // 4 or 8; 0 if TMA brings it.
+};
+
 struct EpilogueParams {
   const void* bias;
   const void* residual;
@@ -28,7 +36,7 @@ struct EpilogueParams {
   std::int64_t out_stride;
   Activation activation;
   bool fp32_out;
-  bool packed;
+  bool aligned;  // The output and the residual can move 16 bytes at a time.
   bool tma_store;
 };
 
@@ -43,6 +51,7 @@ struct Params {
   TileScheduler tiles;
   SharedLayout shared;
   EpilogueParams epilogue;
+  UnalignedWeight unaligned_weight;
 };
 
 // The __global__ function of one row of kKernelConfigs. instance.cu is compiled once for each.

@@ -1,5 +1,5 @@
 // The producers: one warp brings the weight and another x, since issuing a load takes a warp about
-// as long as a small box takes the tensor cores. How weights reach the ring is decided here alone.
+// as long as a small box takes the tensor cores.
 #pragma once
 
 #include "gemm/sm90/block.cuh"
@@ -11,7 +11,7 @@ __device__ __forceinline__ void prefetch_descriptors(const Block& block) {
   const Params& params = block.params;
   const Tile tile = block.tile(cluster::index());
   if (tile.rows > 0 && tile.tokens > 0 && elect_one_lane()) {
-    tma::prefetch_descriptor(params.weight.map_for(tile.rows < params.tiles.tile_rows));
+    if (params.unaligned_weight.piece_bytes == 0) tma::prefetch_descriptor(params.weight.map_for(tile.rows < params.tiles.tile_rows));
     tma::prefetch_descriptor(params.x.map_for(tile.tokens < params.tiles.tile_tokens));
   }
 }

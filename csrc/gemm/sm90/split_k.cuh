@@ -19,7 +19,7 @@ __device__ __forceinline__ Tile reduce_across_splits(const Block& block, int war
                                                      Accumulator<V>& sums) {
   const ClusterShape shape = block.params.tiles.cluster;
   const int split = block.place().split;
-  const int thread = thread_index_afresh() % kWarpgroupThreads;
+  const int thread = consumer_thread();
   const int consumer = warp / 4;
   const int groups = ceil_div(tile.tokens, kTokenGroup);
   const int share = block.params.split_share;

@@ -18,12 +18,10 @@ inline constexpr int kFullSmSharedBytes = 227 * 1024;
 inline constexpr int kHalfSmSharedBytes = 113 * 1024;
 inline constexpr int kMaxStages = 16;
 inline constexpr int kProducerWarps = 2;  // One for the weight and one for x.
+inline constexpr int kCopierWarps = 3;    // In place of the former, if TMA cannot address it.
 // Two barriers for each stage, and one for split-K.
 inline constexpr int kRingBarrierBytes = 2 * kMaxStages * 8;
 inline constexpr int kBarrierBytes = kRingBarrierBytes + 8;
-// The elementwise epilogue stages this many tokens of a slab in fp32, padded against bank conflicts.
-inline constexpr int kElementwiseTokens = 32;
-inline constexpr int kElementwiseRowBytes = (kSlabRows + 4) * 4;
 // One slab by one token group in fp32: the unit that blocks exchange under split-K.
 inline constexpr int kPartialBytes = kSlabRows * kTokenGroup * 4;
 
@@ -40,9 +38,14 @@ struct KernelConfig {
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int max_rows() const {
     return consumers * slabs * kSlabRows;
   }
-  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int threads() const {
-    return consumers * kWarpgroupThreads +
-           (consumer_registers > 0 ? kWarpgroupThreads : kProducerWarps * kWarpThreads);
+  // setmaxnreg acts on whole warpgroups.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int threads(bool with_copiers = false) const {
+    const int producers = consumer_registers > 0 || with_copiers ? 1 + kCopierWarps : kProducerWarps;
+    return consumers * kWarpgroupThreads + producers * kWarpThreads;
+  }
+  // Each quarter of an SM has 512 registers a lane for its warps, handed out in eights.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int launch_registers() const {
+    return 512 / ceil_div(blocks_per_sm * threads() / kWarpThreads, 4) / 8 * 8;
   }
 };
 

@@ -34,6 +34,11 @@ struct Geometry {
   int clusters;
   TileScheduler tiles;
   SharedLayout shared;
+  // A weight that TMA cannot address is brought by threads, in pieces of this size, or else, like
+  // such an x, first copied to the workspace.
+  int weight_piece_bytes;
+  std::int64_t repacked_weight_bytes;
+  std::int64_t repacked_x_bytes;
 };
 
 // Why no Sm90Plan can run this problem, or null.
@@ -43,12 +48,6 @@ const char* obstacle(const LinearProblem& problem, const DeviceDescription& devi
 const char* lay_out(const LinearProblem& problem, const DeviceDescription& device,
                     const Sm90Plan& plan, Geometry& geometry);
 
-// Whether results can leave in 16-bit form, 16 bytes at a time. That is the faster epilogue.
-bool has_packed_epilogue(const LinearProblem& problem);
-
-// An operand that TMA cannot address is first copied to the workspace, with this row stride.
 std::int64_t repacked_stride(const LinearProblem& problem);
-std::int64_t repacked_x_bytes(const LinearProblem& problem);
-std::int64_t repacked_weight_bytes(const LinearProblem& problem);
 
 }  // namespace torch_ops::sm90

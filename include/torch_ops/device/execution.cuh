@@ -23,6 +23,12 @@ __device__ __forceinline__ int thread_index_afresh() {
   return index;
 }
 
+// A copy that stays in its branch. The compiler would turn plain ones into one select for each.
+__device__ __forceinline__ float opaque(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
 template <int kRegisters>
 __device__ __forceinline__ void shrink_warpgroup_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -1,0 +1,66 @@
+// Brings a weight whose rows TMA cannot address, such as those of K = 4100, with cp.async.
+#pragma once
+
+#include "gemm/sm90/block.cuh"
+#include "torch_ops/device/tma.cuh"
+
+namespace torch_ops::sm90 {
+
+// Lays the boxes out as TMA would have, with zeros beyond K.
+template <int kPieceBytes>
+__device__ __forceinline__ void copy_stage(const Block& block, Tile tile, BoxRange boxes,
+                                           SharedAddress stage) {
+  const UnalignedWeight& weight = block.params.unaligned_weight;
+  const int stage_row_bytes = boxes.count * kBoxRowBytes;
+#pragma unroll 1
+  for (int done = 0; done < stage_row_bytes; done += kWarpThreads * kPieceBytes) {
+    const int byte = done + threadIdx.x % kWarpThreads * kPieceBytes;
+    const std::int64_t column_byte = std::int64_t{boxes.first} * kBoxRowBytes + byte;
+    const bool inside = column_byte < weight.row_bytes;
+    const char* from = weight.data + tile.first_row * weight.stride_bytes + (inside ? column_byte : 0);
+    const SharedAddress box = stage + byte / kBoxRowBytes * block.params.shared.box_pair_bytes;
+    const int rows = byte < stage_row_bytes ? tile.rows : 0;
+#pragma unroll 1
+    for (int first = 0; first < tile.rows; first += 8) {
+#pragma unroll
+      for (int row = 0; row < 8; ++row, from += weight.stride_bytes) {
+        const SharedAddress to = box + first * kBoxRowBytes + swizzled_offset(row, byte / 16 % 8) + byte % 16;
+        if (first + row < rows) copy_async<kPieceBytes>(to, from, inside);
+      }
+    }
+  }
+}
+
+// The copying warps take the steps in turn, so that several are in flight.
+__device__ __forceinline__ void run_unaligned_producer(const Block& block, int copier) {
+  const Params& params = block.params;
+  const BoxRange all = block.boxes();
+  RingCursor cursor;
+  int turn = 0;
+  wait_for_previous_kernel();
+  for (int patch = cluster::index(); patch < params.tiles.patches(); patch += cluster::count()) {
+    const Tile tile = block.tile(patch);
+#pragma unroll 1
+    for (int done = 0; done < all.count; done += params.shared.stage_boxes) {
+      if (turn == copier) {
+        const BoxRange boxes{all.first + done, min(params.shared.stage_boxes, all.count - done)};
+        block.ring().wait_until_empty(cursor);
+        if (params.unaligned_weight.piece_bytes == 8) {
+          copy_stage<8>(block, tile, boxes, block.stage(cursor.slot));
+        } else {
+          copy_stage<4>(block, tile, boxes, block.stage(cursor.slot));
+        }
+        wait_for_async_copies();
+        tma::publish_shared_writes();  // wgmma reads through the same proxy as TMA.
+        __syncwarp();
+        if (elect_one_lane()) mbarrier::arrive_expecting_bytes(block.ring().full(cursor.slot), 0);
+        __syncwarp();
+      }
+      turn = turn + 1 == kCopierWarps ? 0 : turn + 1;
+      cursor.advance(params.shared.stages);
+    }
+  }
+  let_next_kernel_start();
+}
+
+}  // namespace torch_ops::sm90
