@@ -64,14 +64,14 @@ def fit(races: Races, start: Vector) -> Vector:
     """First to the times, then to the choices. Neither step strays far from where it started."""
     timed = least_squares(
         lambda trial: np.append(races.errors(trial), 0.05 * (trial - start)),
-        start, loss="soft_l1", f_scale=0.03, diff_step=1e-3, max_nfev=30,
+        start, loss="soft_l1", f_scale=0.03, max_nfev=60,
     ).x
 
     def loss(trial: Vector) -> float:
         misfit = np.abs(races.errors(trial)).mean() + 2e-4 * np.square(trial - timed).sum()
         return float(100 * (races.regrets(trial, temperature=0.01).mean() + 0.5 * misfit))
 
-    fitted: Vector = minimize(loss, timed, method="L-BFGS-B", options={"eps": 2e-3, "maxiter": 40}).x
+    fitted: Vector = minimize(loss, timed, method="L-BFGS-B", options={"eps": 2e-3, "maxiter": 60}).x
     return fitted
 
 

@@ -60,6 +60,7 @@ def assert_plans_exact(m, n, k, dtype, plans=None):
         (13, 1000, 200),
         (31, 8, 2048),
         (70, 523, 1100),
+        (20, 9001, 1098),
         (200, 264, 8),
         (300, 776, 328),
         (2100, 4104, 136),
@@ -136,6 +137,15 @@ def test_cublaslt_fuses_what_it_can(activation, fused):
     assert kernels
     assert not any("linear_kernel" in kernel for kernel in kernels)
     assert any("separate_epilogue" in kernel for kernel in kernels) != fused
+
+
+@pytest.mark.parametrize(("m", "k", "copies"), [(16, 4100, 1), (128, 4098, 1), (16, 4099, 2), (2048, 4100, 2)])
+def test_an_unaligned_weight_is_copied_only_where_that_pays(m, k, copies):
+    x, weight = ternary(m, k), ternary(4096, k)
+    *before, last = launched_kernels(lambda: linear(x, weight))
+    assert ["repack_kernel" in kernel for kernel in before] == [True] * copies
+    assert "linear_kernel" in last
+    assert_equal(linear(x, weight), rounded_once(x, weight))
 
 
 def test_a_large_unfused_epilogue_goes_in_panels_within_32_mb():

@@ -10,6 +10,10 @@ namespace torch_ops::sm90 {
 namespace {
 
 constexpr double kBoxRowMb = kBoxRowBytes * 1e-6;
+// An x this small is still in L2 from the kernel that wrote it.
+constexpr double kResidentXMb = 20;
+// Measured rather than fitted, since the sweep has aligned operands only.
+constexpr double kRepackUsPerByte = 0.68e-6;
 
 double soft_max(double norm, std::initializer_list<double> times) {
   const double longest = std::max(times);
@@ -20,128 +24,138 @@ double soft_max(double norm, std::initializer_list<double> times) {
   return longest * std::pow(sum, 1 / norm);
 }
 
-// What one block does for one tile.
-struct TileWork {
-  double boxes;
-  double slabs;
-  double tokens;
-  double sm_mb;
-  double l2_mb;
-  double dram_mb;
-  double reread_mb;
-  double out_mb;
-};
+// Amounts are those of one block for one tile, unless they say otherwise.
+class Estimate {
+ public:
+  Estimate(const CostModel& model, const DeviceDescription& device, const Geometry& geometry)
+      : model_(model),
+        geometry_(geometry),
+        tiles_(geometry.tiles),
+        cluster_(tiles_.cluster),
+        sm_count_(device.sm_count),
+        resident_(device.resident_clusters[cluster_.blocks()]) {}
 
-TileWork count_tile_work(const CostModel& model, const Geometry& geometry, bool one_wave) {
-  const TileScheduler& tiles = geometry.tiles;
-  const ClusterShape cluster = tiles.cluster;
-  const double row_tiles = tiles.row_patches * cluster.along_rows;
-  const double token_tiles = tiles.token_patches * cluster.along_tokens;
-  TileWork work{};
-  work.boxes = ceil_div(tiles.k_boxes, cluster.split_k);
-  work.slabs = ceil_div(tiles.tile_rows, kSlabRows);
-  work.tokens = tiles.tile_tokens;
-  // Over many waves the ragged tiles average out; a pair still goes at its wider tile's pace.
-  if (!one_wave) work.tokens = (work.tokens + std::min(work.tokens, tiles.m / token_tiles)) / 2;
-  const double weight_mb = work.boxes * tiles.tile_rows * kBoxRowMb;
-  const double x_mb = work.boxes * work.tokens * kBoxRowMb;
-  work.sm_mb = weight_mb + x_mb;
-  work.out_mb = tiles.tile_rows * work.tokens * 2e-6 / cluster.split_k;
+  [[nodiscard]] double total_us() const {
+    const int full_waves = tiles_.patches() / wave_;
+    const int rest = tiles_.patches() % wave_;
+    double us = (full_waves > 0 ? full_waves * wave_us(wave_) : 0) + (rest > 0 ? wave_us(rest) : 0);
+    const double occupancy = std::min(1.0, all_blocks_ / sm_count_);
+    if (shares_sm_) {
+      us *= 1 + occupancy * (cluster_.blocks() > 1 ? model_.crowding : model_.lone_crowding);
+    } else {
+      us += occupancy * model_.exclusive_sm_us;
+    }
+    const double gflop = 2e-9 * boxes_ * kBoxK * slabs_ * kSlabRows * tokens_;
+    us += all_blocks_ * (model_.drag_us_per_gflop * gflop + model_.drag_us_per_l2_mb * l2_mb_ +
+                         model_.drag_us_per_sm_mb * (weight_mb_ + x_mb_));
+    return us + ends_us();
+  }
+
+ private:
+  [[nodiscard]] double wave_us(int clusters) const {
+    const double blocks = clusters * cluster_.blocks();
+    const bool doubled = clusters > resident_;
+    const double load = blocks > sm_count_ ? 2 : 1 + (doubled ? model_.doubling : 0);
+    // Lone blocks spread over the TPCs, each a pair of SMs behind one port, before they pair up.
+    const double tpc_load = cluster_.blocks() == 1 && 2 * blocks <= sm_count_ ? 1 : 2 * load;
+    const double issued_mb = weight_mb_ / cluster_.along_tokens + x_mb_ / cluster_.along_rows;
+    const int stages = geometry_.shared.stages;
+    const double latency_us = steps_ <= stages ? 0 : (steps_ * model_.load_latency_us + model_.slot_use * compute_us()) / stages;
+    const double idle_share = std::max(0.0, 1 - blocks / sm_count_);
+    const double mainloop_us = soft_max(
+        model_.norm, {load * tensor_us(), issue_us(), latency_us,
+                      load * (weight_mb_ + x_mb_) * model_.sm_us_per_mb,
+                      tpc_load * issued_mb * model_.tpc_us_per_mb,
+                      blocks * l2_mb_ * model_.l2_us_per_mb,
+                      blocks * dram_us() * (1 + model_.sparse_readers * idle_share)});
+    return mainloop_us + split_k_us() + store_us() + (doubled ? model_.doubling_us : 0);
+  }
+
+  [[nodiscard]] double tensor_us() const {
+    const double width = std::max(tokens_, tokens_ / 2 + model_.tensor_floor_tokens);
+    return boxes_ * slabs_ * width * model_.tensor_us_per_token;
+  }
+
+  [[nodiscard]] double issue_us() const {
+    return boxes_ * model_.issue_us_per_box + steps_ * model_.issue_us_per_stage;
+  }
+
+  [[nodiscard]] double compute_us() const { return std::max(tensor_us(), issue_us()); }
 
   // A multicast read serves two blocks. Plain ones are merged within a GPC, the more often the
   // fewer different boxes are in demand.
-  const auto share = [&](int sharers, double streams) {
-    if (sharers > 1) return 1.0 / sharers;
-    const double unmerged = 1 - std::exp(-streams * cluster.split_k / model.merging_streams);
-    const double least = one_wave ? model.merged_share : model.drifted_share;
-    return least + (1 - least) * unmerged;
-  };
-  const double band_tiles = tiles.band_patches * cluster.along_rows;
-  work.l2_mb = weight_mb * share(cluster.along_tokens, one_wave ? row_tiles : band_tiles) +
-               x_mb * share(cluster.along_rows, one_wave ? token_tiles : std::min(token_tiles, 128 / band_tiles));
+  [[nodiscard]] double read_from_l2_mb() const {
+    const auto share = [&](int sharers, double streams) {
+      if (sharers > 1) return 1.0 / sharers;
+      const double merged = std::exp(-streams * cluster_.split_k / model_.merging_streams);
+      return 1 - merged * (1 - model_.merged_share);
+    };
+    const double row_tiles = (one_wave_ ? tiles_.row_patches : tiles_.band_patches) * cluster_.along_rows;
+    return weight_mb_ * share(cluster_.along_tokens, row_tiles) +
+           x_mb_ * share(cluster_.along_rows, one_wave_ ? token_tiles_ : std::min(token_tiles_, sm_count_ / row_tiles));
+  }
 
-  const double blocks = row_tiles * token_tiles * cluster.split_k;
-  const double all_weight_mb = kBoxRowMb * tiles.k_boxes * tiles.n;
-  const double all_x_mb = kBoxRowMb * tiles.k_boxes * tiles.m;
-  constexpr double kResidentMb = 20;  // An x this small is still in L2 from its producer.
-  work.dram_mb = (all_weight_mb + (all_x_mb > kResidentMb ? all_x_mb : 0)) / blocks;
-  const double burst_boxes = geometry.shared.stage_boxes * cluster.along_tokens;
-  work.dram_mb *= 1 + model.short_burst / (burst_boxes * burst_boxes);
-  work.reread_mb = all_weight_mb * (1 - 1.0 / tiles.token_patches) / blocks;
-  return work;
-}
+  [[nodiscard]] double dram_us() const {
+    const double all_weight_mb = kBoxRowMb * tiles_.k_boxes * tiles_.n;
+    const double all_x_mb = kBoxRowMb * tiles_.k_boxes * tiles_.m;
+    const double burst_boxes = geometry_.shared.stage_boxes * cluster_.along_tokens;
+    const double first_us = model_.dram_us_per_mb * (1 + model_.short_burst / (burst_boxes * burst_boxes)) *
+                            (all_weight_mb + (all_x_mb > kResidentXMb ? all_x_mb : 0));
+    const double again_us = model_.reread_us_per_mb * all_weight_mb * (1 - 1.0 / tiles_.token_patches);
+    return (first_us + again_us) / all_blocks_;
+  }
 
-// `load` is the number of blocks on the busiest SM.
-double mainloop_us(const CostModel& model, const SharedLayout& ring, const TileWork& work,
-                   double blocks, double load, double idle_share) {
-  const double width = std::max(work.tokens, (work.tokens + 2 * model.tensor_floor_tokens) / 2);
-  const double tensor_us = work.boxes * work.slabs * width * model.tensor_us_per_token;
-  const double steps = std::ceil(work.boxes / ring.stage_boxes);
-  const double issue_us = work.boxes * model.issue_us_per_box + steps * model.issue_us_per_stage;
-  // A slot is away for a load's latency and for the time it takes to use it.
-  const double latency_us = (steps * model.load_latency_us + 1.5 * std::max(tensor_us, issue_us)) / ring.stages;
-  const double dram_us = blocks * (work.dram_mb * model.dram_us_per_mb + work.reread_mb * model.reread_us_per_mb) * (1 + model.sparse_dram * idle_share);
-  return soft_max(model.norm, {load * tensor_us, issue_us, steps > ring.stages ? latency_us : 0,
-                               load * work.sm_mb * model.sm_us_per_mb, dram_us,
-                               blocks * work.l2_mb * model.l2_us_per_mb});
-}
+  [[nodiscard]] double split_k_us() const {
+    if (cluster_.split_k == 1) return 0;
+    const double inbox_mb = 4e-6 * round_up(tiles_.tile_rows, 16) *
+                            round_up(tiles_.tile_tokens, kTokenGroup * cluster_.split_k);
+    return model_.split_us + model_.split_us_per_token * tokens_ + model_.split_us_per_mb * inbox_mb +
+           (geometry_.shared.inbox_offset == 0 ? model_.split_barrier_us : 0);
+  }
 
-double split_k_us(const CostModel& model, const Geometry& geometry, const TileWork& work) {
-  const int split_k = geometry.tiles.cluster.split_k;
-  if (split_k == 1) return 0;
-  const double inbox_mb = 4e-6 * round_up(geometry.tiles.tile_rows, 16) *
-                          round_up(static_cast<int>(work.tokens), kTokenGroup * split_k);
-  return model.split_us + model.split_us_per_block * split_k + model.split_us_per_mb * inbox_mb +
-         (geometry.shared.inbox_offset == 0 ? model.split_barrier_us : 0);
-}
+  [[nodiscard]] double store_us() const {
+    const bool hidden = persistent_ && tiles_.tile_rows % kSlabRows == 0;
+    const double us_per_mb = hidden ? model_.hidden_store_us_per_mb : model_.store_us_per_mb;
+    return tokens_ / cluster_.split_k * (model_.store_us_per_token + 2e-6 * tiles_.tile_rows * us_per_mb);
+  }
 
-double power_us(const CostModel& model, const TileWork& work) {
-  const double slab_boxes = work.slabs * work.boxes;
-  return model.power_us_per_gflop * 2e-9 * slab_boxes * kSlabRows * kBoxK * work.tokens +
-         model.power_us_per_l2_mb * work.l2_mb + model.power_us_per_sm_mb * work.sm_mb +
-         model.power_us_per_operand_mb * slab_boxes * (kSlabRows + work.tokens) * kBoxRowMb;
-}
+  // Paid once, before the first wave or after the last.
+  [[nodiscard]] double ends_us() const {
+    const auto repacked_bytes = geometry_.repacked_weight_bytes + geometry_.repacked_x_bytes;
+    return model_.launch_us + model_.cluster_us * std::log2(cluster_.blocks()) +
+           model_.first_stage_us_per_mb * 1e-6 * geometry_.shared.stage_bytes +
+           model_.last_stage * compute_us() / steps_ + (geometry_.config > 0 ? model_.wide_kernel_us : 0) +
+           kRepackUsPerByte * static_cast<double>(repacked_bytes);
+  }
 
-// Measured rather than fitted: the sweep has aligned operands only.
-double repacking_us(const Geometry& geometry) {
-  constexpr double kUsPerByte = 0.68e-6;
-  return kUsPerByte * static_cast<double>(geometry.repacked_weight_bytes + geometry.repacked_x_bytes);
-}
+  const CostModel& model_;
+  const Geometry& geometry_;
+  const TileScheduler& tiles_;
+  ClusterShape cluster_;
+  double sm_count_;
+  int resident_;
+
+  bool persistent_ = geometry_.clusters < tiles_.patches();
+  bool shares_sm_ = geometry_.shared.total_bytes <= kHalfSmSharedBytes &&
+                    kKernelConfigs[geometry_.config].blocks_per_sm > 1;
+  int wave_ = shares_sm_ && !persistent_ ? 2 * resident_ : resident_;  // In clusters.
+  bool one_wave_ = tiles_.patches() <= wave_;
+  double all_blocks_ = static_cast<double>(tiles_.patches()) * cluster_.blocks();
+  double token_tiles_ = tiles_.token_patches * cluster_.along_tokens;
+  double boxes_ = ceil_div(tiles_.k_boxes, cluster_.split_k);
+  double steps_ = std::ceil(boxes_ / geometry_.shared.stage_boxes);
+  double slabs_ = ceil_div(tiles_.tile_rows, kSlabRows);
+  // Over several waves, the ragged tiles give back some of what they lack.
+  double tokens_ = one_wave_ ? tiles_.tile_tokens : (tiles_.tile_tokens + tiles_.m / token_tiles_) / 2;
+  double weight_mb_ = boxes_ * tiles_.tile_rows * kBoxRowMb;
+  double x_mb_ = boxes_ * tokens_ * kBoxRowMb;
+  double l2_mb_ = read_from_l2_mb();
+};
 
 }  // namespace
 
-double CostModel::estimate_us(const DeviceDescription& device,
-                              const Geometry& geometry) const {
-  const TileScheduler& tiles = geometry.tiles;
-  const SharedLayout& ring = geometry.shared;
-  const int cluster_blocks = tiles.cluster.blocks();
-  const int resident = device.resident_clusters[cluster_blocks];
-  const bool persistent = geometry.clusters < tiles.patches();
-  const bool shares_sm = ring.total_bytes <= kHalfSmSharedBytes &&
-                         kKernelConfigs[geometry.config].blocks_per_sm > 1;
-  const int wave = shares_sm && !persistent ? 2 * resident : resident;
-  const TileWork work = count_tile_work(*this, geometry, tiles.patches() <= wave);
-
-  const bool hides_stores = persistent && tiles.tile_rows % kSlabRows == 0;
-  const double tile_end_us = tile_us + split_k_us(*this, geometry, work) +
-                             work.out_mb * (hides_stores ? hidden_store_us_per_mb : store_us_per_mb);
-  const auto wave_us = [&](int clusters) {
-    if (clusters == 0) return 0.0;
-    const double blocks = clusters * cluster_blocks;
-    const double load = blocks > device.sm_count ? 2 : clusters > resident ? 1 + doubling : 1;
-    return mainloop_us(*this, ring, work, blocks, load, std::max(0.0, 1 - blocks / device.sm_count)) + tile_end_us;
-  };
-  const int full_waves = tiles.patches() / wave;
-  const double blocks = static_cast<double>(tiles.patches()) * cluster_blocks;
-  double us = (full_waves > 0 ? full_waves * wave_us(wave) : 0) + wave_us(tiles.patches() % wave);
-  if (shares_sm) us *= 1 + (cluster_blocks > 1 ? crowding : lone_crowding) * std::min(1.0, blocks / device.sm_count);
-  us += blocks * power_us(*this, work);
-  if (tiles.cluster.group_blocks() > 1) us += multicast_us_per_box * work.boxes;
-  us += repacking_us(geometry);
-  return us + launch_us + cluster_us * std::log2(cluster_blocks) +
-         first_stage_us_per_mb * ring.stage_bytes * 1e-6 +
-         (shares_sm ? 0 : exclusive_sm_us * std::min(1.0, blocks / device.sm_count)) +
-         (geometry.config > 0 ? wide_kernel_us : 0);
+double CostModel::estimate_us(const DeviceDescription& device, const Geometry& geometry) const {
+  return Estimate(*this, device, geometry).total_us();
 }
 
 }  // namespace torch_ops::sm90

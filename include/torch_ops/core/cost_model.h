@@ -6,49 +6,51 @@
 
 namespace torch_ops::sm90 {
 
-// The formula is a count of what each unit has to do; these are the prices, fitted to timings of an
-// H100 by bench/fit_cost_model.py, which rewrites the values here. All of them are positive.
+// The formula counts what each unit has to do, and these are the prices. bench/fit_cost_model.py
+// fits them to timings of an H100 and rewrites the values here. It fits for the ranking, so a price
+// can stand in for effects that have no term: they are not hardware specifications.
 struct CostModel {
   // The units work side by side, so a wave takes a soft maximum of their times: this norm.
-  double norm = 5.23;
-  double tensor_us_per_token = 0.00132;  // For one slab and box.
-  double tensor_floor_tokens = 31.9;       // A narrower instruction is bound by reading its slab.
-  double issue_us_per_box = 0.0668;
-  double issue_us_per_stage = 0.0789;
-  double load_latency_us = 1.08;
-  double sm_us_per_mb = 3.82;  // Into one SM.
-  double dram_us_per_mb = 0.287;
-  double reread_us_per_mb = 0.214;  // Weights that both halves of L2 must hold.
-  double l2_us_per_mb = 0.136;
-  double short_burst = 0.0457;  // DRAM is slower when a row is read 128 bytes at a time.
-  double sparse_dram = 0.478;  // Fewer SMs do not quite saturate DRAM.
-  double merged_share = 0.3;  // What is left of reads that a whole GPC makes at once.
-  double drifted_share = 0.271;  // The same after the first wave, when blocks have drifted apart.
-  double merging_streams = 10;  // With this many different boxes in demand, none are merged.
+  double norm = 5.04;
+  double tensor_us_per_token = 0.00124;  // For one slab and box.
+  double tensor_floor_tokens = 30.3;       // A narrower instruction is bound by reading its slab.
+  double issue_us_per_box = 0.0661;
+  double issue_us_per_stage = 0.0841;
+  double load_latency_us = 0.815;
+  double slot_use = 2.21;  // How many steps a slot stays with the consumers.
+  double sm_us_per_mb = 3.14;
+  double tpc_us_per_mb = 3.45;
+  double l2_us_per_mb = 0.13;
+  double dram_us_per_mb = 0.288;
+  double reread_us_per_mb = 0.21;  // Weights that both halves of L2 must hold.
+  double short_burst = 0.0381;      // DRAM is slower when a row is read 128 bytes at a time,
+  double sparse_readers = 0.435;    // and when not all SMs are asking.
+  double merged_share = 0.187;      // What is left of reads that a whole GPC makes at once.
+  double merging_streams = 9.89;    // With this many different boxes in demand, few are merged.
 
-  // Under the power limit, work costs time even where it is not the bottleneck.
-  double power_us_per_gflop = 0.00629;
-  double power_us_per_l2_mb = 0.000609;
-  double power_us_per_sm_mb = 5.78e-05;
-  double power_us_per_operand_mb = 8.29e-05;
+  // Work slows the rest even where it is not the bottleneck, not least through the power limit.
+  double drag_us_per_gflop = 0.00934;
+  double drag_us_per_l2_mb = 0.00567;
+  double drag_us_per_sm_mb = 0.000565;
 
   // What nothing hides.
-  double launch_us = 0.521;
-  double cluster_us = 0.276;
-  double multicast_us_per_box = 5.33e-05;
-  double exclusive_sm_us = 1.34;  // The next kernel cannot start beside this one.
-  double crowding = 0.114;        // It can, but then its blocks land unevenly.
-  double lone_crowding = 0.174;  // More so without clusters.
-  double doubling = 0.12;         // Two blocks of this kernel share an SM.
-  double first_stage_us_per_mb = 5.77;
-  double tile_us = 0.00981;
-  double store_us_per_mb = 7.82;
-  double hidden_store_us_per_mb = 1.44;
-  double split_us = 0.358;
-  double split_us_per_block = 0.0152;
-  double split_us_per_mb = 48.1;
-  double split_barrier_us = 0.0798;
-  double wide_kernel_us = 0.285;  // Its longer code.
+  double launch_us = 0.462;
+  double cluster_us = 0.309;
+  double exclusive_sm_us = 1.14;  // The next kernel cannot start beside this one.
+  double crowding = 0.0608;        // It can, but then its blocks land unevenly,
+  double lone_crowding = 0.14;    // the more so without clusters.
+  double doubling = 0.118;         // Some blocks of this kernel share an SM.
+  double doubling_us = 0.856;
+  double first_stage_us_per_mb = 0.126;
+  double last_stage = 0.797;  // How much of its arithmetic comes after the last load.
+  double store_us_per_token = 0.000162;
+  double store_us_per_mb = 9.91;
+  double hidden_store_us_per_mb = 3.85;
+  double split_us = 0.152;
+  double split_us_per_token = 0.0127;
+  double split_us_per_mb = 28.3;
+  double split_barrier_us = 0.0426;
+  double wide_kernel_us = 0.29;  // Its longer code.
 
   [[nodiscard]] double estimate_us(const DeviceDescription& device, const Geometry& geometry) const;
 };

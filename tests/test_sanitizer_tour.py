@@ -1,0 +1,36 @@
+"""A short tour of every kernel's every path: what `make sanitize` runs under compute-sanitizer.
+
+The tensors have no padding around them, so that memcheck sees any access beyond their ends.
+"""
+
+import pytest
+import torch
+
+from tests.oracle import assert_equal, rounded_once, ternary
+from tests.test_linear_plans import epilogues, name
+from torch_ops import _C, linear
+
+pytestmark = pytest.mark.hopper
+
+
+def stops(rows, tokens):
+    """M, N, K and the plan."""
+    return {
+        "one tile": (tokens - 3, rows - 8, 456, name(rows, tokens)),
+        "2 x 2 multicast": (2 * tokens + 5, 2 * rows + 8, 456, name(rows, tokens, 64, "2x2")),
+        "split-K": (tokens - 3, rows + 8, 1096, name(rows, tokens - 16, 64, "1x2", 3)),
+        "two tiles a block": (2 * tokens - 3, 67 * rows, 72, name(rows, tokens, 64, "1x2")),
+        "odd N, odd K": (tokens - 3, rows + 3, 131, name(rows, tokens)),
+        "copying warps": (tokens - 3, rows + 8, 452, name(rows, tokens, 64, "2x1")),
+    }
+
+
+@pytest.mark.parametrize("stop", stops(64, 32))
+@pytest.mark.parametrize("index", range(len(_C.KERNEL_CONFIGS)))
+def test_stop(index, stop):
+    config = _C.KERNEL_CONFIGS[index]
+    m, n, k, plan = stops(config.max_rows, config.max_tokens)[stop]
+    dtype = [torch.float16, torch.bfloat16][(index + len(stop)) % 2]
+    x, weight = ternary(m, k, dtype=dtype), ternary(n, k, dtype=dtype)
+    for options in epilogues(m, n, dtype):
+        assert_equal(linear(x, weight, plan=plan, **options), rounded_once(x, weight, **options))
