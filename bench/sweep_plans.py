@@ -31,7 +31,7 @@ def choose_workloads(draw: random.Random) -> dict[workloads.Shape, list[int]]:
         # The kernel works in groups of 8 tokens, so one M for each group will do.
         groups = {(each.m + 7) // 8: each.m for each in workloads.LISTED if each[:2] == shape}
         sizes = list(groups.values())
-        chosen[shape] = sizes[:4] + draw.sample(sizes[4:], min(len(sizes) - 4, 14))
+        chosen[shape] = sizes[:4] + draw.sample(sizes[4:], min(len(sizes) - 4, 20))
     assert not chosen.keys() & workloads.HELD_OUT
     return chosen
 
@@ -39,7 +39,7 @@ def choose_workloads(draw: random.Random) -> dict[workloads.Shape, list[int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--plans", type=int, default=60, help="of the best-ranked, for each M")
+    parser.add_argument("--plans", type=int, default=36, help="of the best-ranked, for each M")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     draw = random.Random(arguments.seed)
@@ -49,12 +49,14 @@ def main() -> None:
         for m in sizes:
             x = stopwatch.inputs(m)
             own = [plan for plan in stopwatch.plans(x) if plan.startswith("sm90")]
-            count = arguments.plans // (1 if floor_us(m, n, k) < 100 else 3)
+            # Long products meet the power limit, which is noisy: fewer plans and more rounds.
+            is_long = m > 256 and floor_us(m, n, k) > 30
+            count = arguments.plans // (3 if is_long else 1)
             # Some that the model thinks little of, or its blind spots would stay.
             doubted = own[count : 5 * count]
             plans = ["cublaslt", *own[:count], *draw.sample(doubted, min(len(doubted), count // 3))]
             draw.shuffle(plans)
-            races.append({"m": m, "n": n, "k": k, "us": stopwatch.time_us(x, plans)})
+            races.append({"m": m, "n": n, "k": k, "us": stopwatch.time_us(x, plans, 11 if is_long else 3)})
         torch.cuda.empty_cache()
     device = _C.describe_device(0)
     arguments.out.write_text(json.dumps({"resident_clusters": device.resident_clusters, "races": races}))

@@ -14,6 +14,7 @@ from torch_ops._tuning_cache import Entry, Gpu
 Layer = tuple[int, int, torch.dtype]
 
 OWN_CANDIDATES = 12
+CHAIN_US = 500
 REQUIRED_GAIN = 1.02  # Anything less is within the noise, so the planner's choice stays.
 DEFAULT_MAX_M = 8192
 
@@ -78,7 +79,7 @@ def tune(
 
 
 class PlanStopwatch:
-    """Times plans for one weight shape, in short chains that start on a cold L2."""
+    """Times plans for one weight shape, in short chains whose weights are not in L2."""
 
     def __init__(self, n: int, k: int, dtype: torch.dtype) -> None:
         self.n, self.k, self.dtype = n, k, dtype
@@ -97,10 +98,12 @@ class PlanStopwatch:
         def call_with(plan: str) -> _timing.Call:
             return lambda index: linear(x, self.weights[index], plan=plan, out=out)
 
-        count = round(500 / _timing.floor_us(len(x), self.n, self.k))
+        count = round(CHAIN_US / _timing.floor_us(len(x), self.n, self.k))
         count = min(len(self.weights), max(2, count))
+        # A chain that is its own flush also keeps the GPU under a steady load, as a model does.
+        outgrows_l2 = count * self.weights[0].nbytes > 150e6 or x.nbytes + out.nbytes > 50e6
         calls = {plan: call_with(plan) for plan in plans}
-        return _timing.race(calls, count, rounds, before=self.flush_l2)
+        return _timing.race(calls, count, rounds, before=None if outgrows_l2 else self.flush_l2)
 
     def can_run(self, x: Tensor, plan: str) -> bool:
         try:

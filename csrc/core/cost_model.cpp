@@ -13,6 +13,7 @@ constexpr double kBoxRowMb = kBoxRowBytes * 1e-6;
 // An x this small is still in L2 from the kernel that wrote it.
 constexpr double kResidentXMb = 20;
 // Measured rather than fitted, since the sweep has aligned operands only.
+constexpr double kCopierUsPerMb = 65;
 constexpr double kRepackUsPerByte = 0.68e-6;
 
 double soft_max(double norm, std::initializer_list<double> times) {
@@ -60,10 +61,11 @@ class Estimate {
     const double tpc_load = cluster_.blocks() == 1 && 2 * blocks <= sm_count_ ? 1 : 2 * load;
     const double issued_mb = weight_mb_ / cluster_.along_tokens + x_mb_ / cluster_.along_rows;
     const int stages = geometry_.shared.stages;
+    const double copier_us = geometry_.weight_piece_bytes > 0 ? weight_mb_ * kCopierUsPerMb : 0;
     const double latency_us = steps_ <= stages ? 0 : (steps_ * model_.load_latency_us + model_.slot_use * compute_us()) / stages;
     const double idle_share = std::max(0.0, 1 - blocks / sm_count_);
     const double mainloop_us = soft_max(
-        model_.norm, {load * tensor_us(), issue_us(), latency_us,
+        model_.norm, {load * tensor_us(), issue_us(), latency_us, load * copier_us,
                       load * (weight_mb_ + x_mb_) * model_.sm_us_per_mb,
                       tpc_load * issued_mb * model_.tpc_us_per_mb,
                       blocks * l2_mb_ * model_.l2_us_per_mb,

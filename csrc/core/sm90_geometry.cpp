@@ -115,9 +115,7 @@ int weight_piece_bytes(const LinearProblem& problem, const Geometry& geometry) {
   const TileScheduler& tiles = geometry.tiles;
   if (problem.weight.has_aligned_rows() || problem.weight.transposed ||
       tiles.token_patches * tiles.cluster.along_tokens > 1 ||
-      kKernelConfigs[geometry.config].consumer_registers > 0 ||
-      // A copier skips the others' steps, and a barrier's parity cannot tell two laps apart.
-      geometry.shared.stages < kCopierWarps) {
+      kKernelConfigs[geometry.config].consumer_registers > 0) {
     return 0;
   }
   const auto bytes = static_cast<int>(std::gcd(problem.weight.alignment_bytes, 2 * problem.k));

@@ -30,12 +30,11 @@ __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(
       values[i] = (inside && sums ? sums[row * sums_stride + column] : Sum(0)) + bias;
       addends[i] = inside && residual ? Sum(residual[row * problem.residual.stride + column]) : Sum(0);
     }
-    activate(problem.activation, values);
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i) {
       if (first + i >= problem.m) break;
       static_cast<Out*>(pointers.out)[(first + i) * problem.out.stride + column] =
-          Out(values[i] + addends[i]);
+          Out(activate(problem.activation, values[i]) + addends[i]);
     }
   }
 }

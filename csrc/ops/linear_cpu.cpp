@@ -50,11 +50,7 @@ void activate_each(Activation activation, const Tensor& sums) {
   if (activation == Activation::kNone) return;
   Real* data = sums.mutable_data_ptr<Real>();
   at::parallel_for(0, sums.numel(), 4096, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) {
-      Real value[] = {data[i]};
-      activate(activation, value);
-      data[i] = value[0];
-    }
+    for (std::int64_t i = begin; i < end; ++i) data[i] = activate(activation, data[i]);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "gemm/sm90/block.cuh"
 #include "gemm/sm90/output_buffer.cuh"
+#include "torch_ops/device/activation.cuh"
 
 namespace torch_ops::sm90 {
 
@@ -93,7 +94,7 @@ class Epilogue {
       const int first_token = index / V::kSlabs * 16;
       float values[8];
       pick_step(sums, index, values);
-      activate(params_.activation, values);
+      activate_all(params_.activation, values);
       if (params_.fp32_out) {
         store_fp32(slab_of<V>(tile, consumer(), slab), first_token, values);
       } else {

@@ -64,6 +64,7 @@ Params prepare_params(const LinearProblem& problem, const DeviceDescription& dev
   EpilogueParams& epilogue = params.epilogue;
   epilogue.residual_stride = problem.residual.stride;
   epilogue.out_stride = problem.out.stride;
+  epilogue.evict_first = knob(8, 0);
   epilogue.activation = problem.activation;
   epilogue.fp32_out = problem.out_dtype == DType::kFloat32;
   epilogue.aligned = problem.n % 8 == 0 && problem.out.has_aligned_rows() && (!problem.has_residual() || problem.residual.has_aligned_rows());
@@ -129,7 +130,7 @@ class Launcher final : public LinearLauncher {
     const auto cluster_blocks = static_cast<unsigned>(geometry_.tiles.cluster.blocks());
     std::array<cudaLaunchAttribute, 2> attributes{};
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[0].val.programmaticStreamSerializationAllowed = knob(11, 1);
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
     const cudaLaunchConfig_t config{dim3(geometry_.clusters * cluster_blocks),

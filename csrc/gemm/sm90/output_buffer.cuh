@@ -87,7 +87,7 @@ class OutputBuffer {
         const Tile part = slab_of<V>(tile_, consumer_, slab);
         if (part.rows == 0 || first >= end) continue;
         tma::store(block_.params.out_maps[place], part.first_row, part.first_token + first,
-                   row(slab, first));
+                   row(slab, first), tma::cache_policy(block_.params.epilogue.evict_first));
       }
       tma::commit_stores();
     }

@@ -38,6 +38,7 @@ struct EpilogueParams {
   bool fp32_out;
   bool aligned;  // The output and the residual can move 16 bytes at a time.
   bool tma_store;
+  bool evict_first;
 };
 
 struct Params {

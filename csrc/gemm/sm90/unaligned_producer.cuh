@@ -31,18 +31,17 @@ __device__ __forceinline__ void copy_stage(const Block& block, Tile tile, BoxRan
   }
 }
 
-// The copying warps take the steps in turn, so that several are in flight.
+// Each copying warp looks after its own slots, so that several steps are in flight.
 __device__ __forceinline__ void run_unaligned_producer(const Block& block, int copier) {
   const Params& params = block.params;
   const BoxRange all = block.boxes();
   RingCursor cursor;
-  int turn = 0;
   wait_for_previous_kernel();
   for (int patch = cluster::index(); patch < params.tiles.patches(); patch += cluster::count()) {
     const Tile tile = block.tile(patch);
 #pragma unroll 1
     for (int done = 0; done < all.count; done += params.shared.stage_boxes) {
-      if (turn == copier) {
+      if (cursor.slot % kCopierWarps == copier) {
         const BoxRange boxes{all.first + done, min(params.shared.stage_boxes, all.count - done)};
         block.ring().wait_until_empty(cursor);
         if (params.unaligned_weight.piece_bytes == 8) {
@@ -56,7 +55,6 @@ __device__ __forceinline__ void run_unaligned_producer(const Block& block, int c
         if (elect_one_lane()) mbarrier::arrive_expecting_bytes(block.ring().full(cursor.slot), 0);
         __syncwarp();
       }
-      turn = turn + 1 == kCopierWarps ? 0 : turn + 1;
       cursor.advance(params.shared.stages);
     }
   }

@@ -19,37 +19,28 @@ constexpr std::optional<Activation> parse_activation(std::string_view name) {
   return std::nullopt;
 }
 
-// x * sigmoid(gate)
+// gelu_tanh(x) = x (1 + tanh(u)) / 2 = x sigmoid(2u), with 2u = kScale (x + kCubic x^3).
+inline constexpr double kGeluTanhScale = 1.59576912160573071176;  // sqrt(8 / pi)
+inline constexpr double kGeluTanhCubic = 0.044715;
+
+// Unlike max(), this keeps a NaN.
 template <class Real>
-TORCH_OPS_HOST_DEVICE Real sigmoid_gated(Real x, Real gate) {
-#ifdef __CUDA_ARCH__
-  // A few units in fp32's last place off, at a third of the instructions.
-  if constexpr (sizeof(Real) == sizeof(float)) return __fdividef(x, 1.0F + __expf(-gate));
-#endif
-  return x / (1 + std::exp(-gate));
+TORCH_OPS_HOST_DEVICE Real relu(Real x) {
+  return x < 0 ? 0 : x;
 }
 
-// In place, on several values at once: they share one branch and hide each other's latency.
-template <class Real, int kCount>
-TORCH_OPS_HOST_DEVICE void activate(Activation activation, Real (&values)[kCount]) {
+template <class Real>
+TORCH_OPS_HOST_DEVICE Real activate(Activation activation, Real x) {
   constexpr Real kSqrtHalf = 0.70710678118654752440;
-  constexpr Real kSqrt8OverPi = 1.59576912160573071176;
   switch (activation) {
-    case Activation::kNone:
-      return;
-    case Activation::kRelu:
-      for (Real& x : values) x = x < 0 ? 0 : x;  // Unlike max(), this keeps a NaN.
-      return;
-    case Activation::kGelu:
-      for (Real& x : values) x = Real(0.5) * x * (1 + std::erf(x * kSqrtHalf));
-      return;
-    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 = sigmoid(2u)
-      for (Real& x : values) x = sigmoid_gated(x, kSqrt8OverPi * x * (1 + Real(0.044715) * x * x));
-      return;
-    case Activation::kSilu:
-      for (Real& x : values) x = sigmoid_gated(x, x);
-      return;
+    case Activation::kRelu: return relu(x);
+    case Activation::kGelu: return x / 2 * std::erfc(-x * kSqrtHalf);
+    case Activation::kGeluTanh:
+      return x / (1 + std::exp(-Real(kGeluTanhScale) * x * (1 + Real(kGeluTanhCubic) * x * x)));
+    case Activation::kSilu: return x / (1 + std::exp(-x));
+    case Activation::kNone: break;
   }
+  return x;
 }
 
 }  // namespace torch_ops
