@@ -45,7 +45,9 @@ class Races:
         return lags
 
     def race_means(self, values: Vector, weights: Vector) -> Vector:
-        return np.add.reduceat(values * weights, self.starts) / np.add.reduceat(weights, self.starts)
+        return np.add.reduceat(values * weights, self.starts) / np.add.reduceat(
+            weights, self.starts
+        )
 
     def errors(self, log_constants: Vector) -> Vector:
         """Mostly within a race and among its contenders, since only the ranking is used."""
@@ -64,14 +66,19 @@ def fit(races: Races, start: Vector) -> Vector:
     """First to the times, then to the choices. Neither step strays far from where it started."""
     timed = least_squares(
         lambda trial: np.append(races.errors(trial), 0.05 * (trial - start)),
-        start, loss="soft_l1", f_scale=0.03, max_nfev=60,
+        start,
+        loss="soft_l1",
+        f_scale=0.03,
+        max_nfev=60,
     ).x
 
     def loss(trial: Vector) -> float:
         misfit = np.abs(races.errors(trial)).mean() + 2e-4 * np.square(trial - timed).sum()
         return float(100 * (races.regrets(trial, temperature=0.01).mean() + 0.5 * misfit))
 
-    fitted: Vector = minimize(loss, timed, method="L-BFGS-B", options={"eps": 2e-3, "maxiter": 60}).x
+    fitted: Vector = minimize(
+        loss, timed, method="L-BFGS-B", options={"eps": 2e-3, "maxiter": 60}
+    ).x
     return fitted
 
 
@@ -81,7 +88,9 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="put the result into the header")
     arguments = parser.parse_args()
     sweeps = [json.loads(path.read_text()) for path in arguments.sweeps]
-    races = Races(sweeps[0]["resident_clusters"], [race for each in sweeps for race in each["races"]])
+    races = Races(
+        sweeps[0]["resident_clusters"], [race for each in sweeps for race in each["races"]]
+    )
     header = HEADER.read_text()
     start = np.log([float(value) for _, _, value in CONSTANT.findall(header)])
     fitted = fit(races, start)

@@ -22,7 +22,18 @@ OTHER_SHAPES = [
     (3072, 768), (3584, 18944), (4096, 1024), (4608, 3584), (5120, 5120), (8192, 8192), (9216, 2304),
     (12288, 4096), (17920, 1536), (22016, 4096), (49152, 2048),
 ]  # fmt: skip
-M_BANDS = [(1, 8), (9, 32), (33, 64), (65, 100), (101, 150), (151, 200), (201, 256), (257, 600), (601, 1500), (1501, 5000)]
+M_BANDS = [
+    (1, 8),
+    (9, 32),
+    (33, 64),
+    (65, 100),
+    (101, 150),
+    (151, 200),
+    (201, 256),
+    (257, 600),
+    (601, 1500),
+    (1501, 5000),
+]
 
 
 def choose_workloads(draw: random.Random) -> dict[workloads.Shape, list[int]]:
@@ -56,10 +67,14 @@ def main() -> None:
             doubted = own[count : 5 * count]
             plans = ["cublaslt", *own[:count], *draw.sample(doubted, min(len(doubted), count // 3))]
             draw.shuffle(plans)
-            races.append({"m": m, "n": n, "k": k, "us": stopwatch.time_us(x, plans, 11 if is_long else 3)})
+            races.append(
+                {"m": m, "n": n, "k": k, "us": stopwatch.time_us(x, plans, 11 if is_long else 3)}
+            )
         torch.cuda.empty_cache()
     device = _C.describe_device(0)
-    arguments.out.write_text(json.dumps({"resident_clusters": device.resident_clusters, "races": races}))
+    arguments.out.write_text(
+        json.dumps({"resident_clusters": device.resident_clusters, "races": races})
+    )
 
 
 if __name__ == "__main__":

@@ -139,7 +139,9 @@ def test_cublaslt_fuses_what_it_can(activation, fused):
     assert any("separate_epilogue" in kernel for kernel in kernels) != fused
 
 
-@pytest.mark.parametrize(("m", "k", "copies"), [(16, 4100, 1), (128, 4098, 1), (16, 4099, 2), (2048, 4100, 2)])
+@pytest.mark.parametrize(
+    ("m", "k", "copies"), [(16, 4100, 1), (128, 4098, 1), (16, 4099, 2), (2048, 4100, 2)]
+)
 def test_an_unaligned_weight_is_copied_only_where_that_pays(m, k, copies):
     x, weight = ternary(m, k), ternary(4096, k)
     *before, last = launched_kernels(lambda: linear(x, weight))

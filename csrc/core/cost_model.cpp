@@ -47,8 +47,7 @@ class Estimate {
       us += occupancy * model_.exclusive_sm_us;
     }
     const double gflop = 2e-9 * boxes_ * kBoxK * slabs_ * kSlabRows * tokens_;
-    us += all_blocks_ * (model_.drag_us_per_gflop * gflop + model_.drag_us_per_l2_mb * l2_mb_ +
-                         model_.drag_us_per_sm_mb * (weight_mb_ + x_mb_));
+    us += all_blocks_ * (model_.drag_us_per_gflop * gflop + model_.drag_us_per_l2_mb * l2_mb_);
     return us + ends_us();
   }
 
@@ -62,14 +61,17 @@ class Estimate {
     const double issued_mb = weight_mb_ / cluster_.along_tokens + x_mb_ / cluster_.along_rows;
     const int stages = geometry_.shared.stages;
     const double copier_us = geometry_.weight_piece_bytes > 0 ? weight_mb_ * kCopierUsPerMb : 0;
-    const double latency_us = steps_ <= stages ? 0 : (steps_ * model_.load_latency_us + model_.slot_use * compute_us()) / stages;
+    const double latency_us =
+        steps_ <= stages
+            ? 0
+            : (steps_ * model_.load_latency_us + model_.slot_use * compute_us()) / stages;
     const double idle_share = std::max(0.0, 1 - blocks / sm_count_);
-    const double mainloop_us = soft_max(
-        model_.norm, {load * tensor_us(), issue_us(), latency_us, load * copier_us,
-                      load * (weight_mb_ + x_mb_) * model_.sm_us_per_mb,
-                      tpc_load * issued_mb * model_.tpc_us_per_mb,
-                      blocks * l2_mb_ * model_.l2_us_per_mb,
-                      blocks * dram_us() * (1 + model_.sparse_readers * idle_share)});
+    const double mainloop_us =
+        soft_max(model_.norm, {load * tensor_us(), issue_us(), latency_us, load * copier_us,
+                               load * (weight_mb_ + x_mb_) * model_.sm_us_per_mb,
+                               tpc_load * issued_mb * model_.tpc_us_per_mb,
+                               blocks * l2_mb_ * model_.l2_us_per_mb,
+                               blocks * dram_us() * (1 + model_.sparse_readers * idle_share)});
     return mainloop_us + split_k_us() + store_us() + (doubled ? model_.doubling_us : 0);
   }
 
@@ -92,18 +94,22 @@ class Estimate {
       const double merged = std::exp(-streams * cluster_.split_k / model_.merging_streams);
       return 1 - merged * (1 - model_.merged_share);
     };
-    const double row_tiles = (one_wave_ ? tiles_.row_patches : tiles_.band_patches) * cluster_.along_rows;
+    const double row_tiles =
+        (one_wave_ ? tiles_.row_patches : tiles_.band_patches) * cluster_.along_rows;
     return weight_mb_ * share(cluster_.along_tokens, row_tiles) +
-           x_mb_ * share(cluster_.along_rows, one_wave_ ? token_tiles_ : std::min(token_tiles_, sm_count_ / row_tiles));
+           x_mb_ * share(cluster_.along_rows,
+                         one_wave_ ? token_tiles_ : std::min(token_tiles_, sm_count_ / row_tiles));
   }
 
   [[nodiscard]] double dram_us() const {
     const double all_weight_mb = kBoxRowMb * tiles_.k_boxes * tiles_.n;
     const double all_x_mb = kBoxRowMb * tiles_.k_boxes * tiles_.m;
     const double burst_boxes = geometry_.shared.stage_boxes * cluster_.along_tokens;
-    const double first_us = model_.dram_us_per_mb * (1 + model_.short_burst / (burst_boxes * burst_boxes)) *
+    const double first_us = model_.dram_us_per_mb *
+                            (1 + model_.short_burst / (burst_boxes * burst_boxes)) *
                             (all_weight_mb + (all_x_mb > kResidentXMb ? all_x_mb : 0));
-    const double again_us = model_.reread_us_per_mb * all_weight_mb * (1 - 1.0 / tiles_.token_patches);
+    const double again_us =
+        model_.reread_us_per_mb * all_weight_mb * (1 - 1.0 / tiles_.token_patches);
     return (first_us + again_us) / all_blocks_;
   }
 
@@ -111,22 +117,23 @@ class Estimate {
     if (cluster_.split_k == 1) return 0;
     const double inbox_mb = 4e-6 * round_up(tiles_.tile_rows, 16) *
                             round_up(tiles_.tile_tokens, kTokenGroup * cluster_.split_k);
-    return model_.split_us + model_.split_us_per_token * tokens_ + model_.split_us_per_mb * inbox_mb +
+    return model_.split_us + model_.split_us_per_token * tokens_ +
+           model_.split_us_per_mb * inbox_mb +
            (geometry_.shared.inbox_offset == 0 ? model_.split_barrier_us : 0);
   }
 
   [[nodiscard]] double store_us() const {
     const bool hidden = persistent_ && tiles_.tile_rows % kSlabRows == 0;
     const double us_per_mb = hidden ? model_.hidden_store_us_per_mb : model_.store_us_per_mb;
-    return tokens_ / cluster_.split_k * (model_.store_us_per_token + 2e-6 * tiles_.tile_rows * us_per_mb);
+    return tokens_ / cluster_.split_k * 2e-6 * tiles_.tile_rows * us_per_mb;
   }
 
   // Paid once, before the first wave or after the last.
   [[nodiscard]] double ends_us() const {
     const auto repacked_bytes = geometry_.repacked_weight_bytes + geometry_.repacked_x_bytes;
     return model_.launch_us + model_.cluster_us * std::log2(cluster_.blocks()) +
-           model_.first_stage_us_per_mb * 1e-6 * geometry_.shared.stage_bytes +
-           model_.last_stage * compute_us() / steps_ + (geometry_.config > 0 ? model_.wide_kernel_us : 0) +
+           model_.last_stage * compute_us() / steps_ +
+           (geometry_.config > 0 ? model_.wide_kernel_us : 0) +
            kRepackUsPerByte * static_cast<double>(repacked_bytes);
   }
 
@@ -148,7 +155,8 @@ class Estimate {
   double steps_ = std::ceil(boxes_ / geometry_.shared.stage_boxes);
   double slabs_ = ceil_div(tiles_.tile_rows, kSlabRows);
   // Over several waves, the ragged tiles give back some of what they lack.
-  double tokens_ = one_wave_ ? tiles_.tile_tokens : (tiles_.tile_tokens + tiles_.m / token_tiles_) / 2;
+  double tokens_ =
+      one_wave_ ? tiles_.tile_tokens : (tiles_.tile_tokens + tiles_.m / token_tiles_) / 2;
   double weight_mb_ = boxes_ * tiles_.tile_rows * kBoxRowMb;
   double x_mb_ = boxes_ * tokens_ * kBoxRowMb;
   double l2_mb_ = read_from_l2_mb();

@@ -1,6 +1,7 @@
 #include "torch_ops/core/planner.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "torch_ops/core/cost_model.h"
 #include "torch_ops/core/error.h"
@@ -13,8 +14,8 @@ namespace {
 constexpr int kMaxTileSide = 256;
 
 constexpr ClusterShape kClusterShapes[] = {
-    {1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 1, 2}, {2, 1, 2}, {1, 2, 2},
-    {1, 1, 3}, {1, 1, 4}, {2, 1, 4}, {1, 2, 3}, {1, 2, 4}, {1, 1, 5}, {1, 1, 6}, {1, 1, 8},
+    {1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 1, 2}, {2, 1, 2}, {1, 2, 2}, {1, 1, 3},
+    {1, 1, 4}, {2, 1, 4}, {1, 2, 3}, {1, 2, 4}, {1, 1, 5}, {1, 1, 6}, {1, 1, 8},
 };
 
 // The smallest side that covers `extent` in `tiles` tiles.
@@ -36,7 +37,8 @@ void for_each_height(const LinearProblem& problem, ClusterShape cluster, std::in
     if (whole > rows - sm90::kSlabRows) visit(whole, waves);
     if (trimmed < whole && trimmed > rows - sm90::kSlabRows) visit(trimmed, waves);
     // Tiny weights are bound by latency, and there fewer, taller tiles can win.
-    for (int taller = 2 * trimmed; taller < whole && taller <= 32; taller *= 2) visit(taller, waves);
+    for (int taller = 2 * trimmed; taller < whole && taller <= 32; taller *= 2)
+      visit(taller, waves);
   }
 }
 
@@ -48,27 +50,54 @@ void for_each_candidate(const LinearProblem& problem, const DeviceDescription& d
     if (resident_clusters == 0) continue;
     for (int tokens = sm90::kTokenGroup; tokens <= kMaxTileSide; tokens += sm90::kTokenGroup) {
       const std::int64_t token_patches = ceil_div(problem.m, tokens * cluster.along_tokens);
-      const bool narrower_would_do = even_side(problem.m, token_patches * cluster.along_tokens) < tokens;
+      const bool narrower_would_do =
+          even_side(problem.m, token_patches * cluster.along_tokens) < tokens;
       if (narrower_would_do || (cluster.along_tokens > 1 && tokens >= problem.m)) continue;
-      for_each_height(problem, cluster, token_patches, resident_clusters, [&](int rows, auto waves) {
-        // Splitting K and narrow tiles both serve to fill one wave.
-        if (waves > 1 && (cluster.split_k > 1 || (token_patches > 1 && tokens < 96))) return;
-        for (const int stage_k : {64, 128, 256, 512}) {
-          for (const bool half_sm : {false, true}) {
-            visit(Sm90Plan{rows, tokens, stage_k, cluster, half_sm});
-          }
-        }
-      });
+      for_each_height(
+          problem, cluster, token_patches, resident_clusters, [&](int rows, auto waves) {
+            // Splitting K and narrow tiles both serve to fill one wave.
+            if (waves > 1 && (cluster.split_k > 1 || (token_patches > 1 && tokens < 96))) return;
+            for (const int stage_k : {64, 128, 256, 512}) {
+              for (const bool half_sm : {false, true}) {
+                visit(Sm90Plan{rows, tokens, stage_k, cluster, half_sm});
+              }
+            }
+          });
     }
   }
 }
 
-// A transposed operand costs us a copy, which cuBLASLt does without.
-const char* why_cublaslt_is_faster(const LinearProblem& problem) {
-  constexpr int kRowsThatRepayACopy = 320;
-  if (problem.weight.transposed) return "the Hopper kernel would have to copy the transposed weight";
-  if (problem.x.transposed && problem.m >= kRowsThatRepayACopy) {
-    return "the Hopper kernel would have to copy the transposed x";
+// Once the tensor cores are the limit, the two back ends run at the same rate, and what decides is
+// whose tiles fit the problem. cuBLASLt has more shapes, so it gets those that ours fit badly.
+// The thresholds are those that left the fewest losses in bench/sweep_plans.py's data.
+bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& device,
+                     double estimate_us) {
+  constexpr int kMostMemoryBoundRows = 232;
+  constexpr double kFlopPerSmUs = 800e6 / 132;
+  constexpr double kDramBytesPerUs = 3.24e6;
+  constexpr double kL2Bytes = 40e6;
+  if (problem.m <= kMostMemoryBoundRows) return false;
+  const auto bytes = [&](std::int64_t rows) {
+    return 2.0 * static_cast<double>(rows) * static_cast<double>(problem.k);
+  };
+  const double tensor_us =
+      bytes(problem.m) * static_cast<double>(problem.n) / (kFlopPerSmUs * device.sm_count);
+  const double dram_us =
+      (bytes(problem.n) + (bytes(problem.m) > kL2Bytes ? bytes(problem.m) : 0)) / kDramBytesPerUs;
+  const double floor_us = std::cbrt(std::pow(tensor_us, 3) + std::pow(dram_us, 3));
+  return estimate_us > std::max(1.16 * floor_us, floor_us + 4);
+}
+
+const char* why_cublaslt_is_faster(const LinearProblem& problem, const DeviceDescription& device,
+                                   double estimate_us) {
+  if (problem.weight.transposed)
+    return "the Hopper kernel would have to copy the transposed weight";
+  // Its kernels for odd sizes are slow, and it needs a second kernel for most epilogues.
+  const bool at_its_best = problem.is_aligned() && problem.activation == Activation::kNone &&
+                           problem.out_dtype == problem.dtype;
+  if (at_its_best && tiles_fit_badly(problem, device, estimate_us)) {
+    return problem.x.transposed ? "the Hopper kernel would have to copy the transposed x"
+                                : "the Hopper kernel's tiles fit this size badly";
   }
   return nullptr;
 }
@@ -82,7 +111,9 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearProblem& problem,
   for_each_candidate(problem, device, [&](const Sm90Plan& plan) {
     sm90::Geometry geometry{};
     if (sm90::lay_out(problem, device, plan, geometry) != nullptr) return;
-    if (plan.stage_k > sm90::kBoxK && 2 * geometry.shared.stage_boxes * sm90::kBoxK <= plan.stage_k) return;
+    // A shorter stage would hold all of K as well.
+    if (plan.stage_k > sm90::kBoxK && 2 * geometry.shared.stage_boxes * sm90::kBoxK <= plan.stage_k)
+      return;
     ranked.push_back({plan, sm90::CostModel{}.estimate_us(device, geometry)});
   });
   std::ranges::stable_sort(ranked, {}, &RankedPlan::estimate_us);
@@ -108,7 +139,9 @@ PlanChoice choose_plan(const LinearProblem& problem, const DeviceDescription& de
             "batch_invariant=True needs the Hopper kernel, but ", why);
     return {CublasLtPlan{}, why};
   }
-  if (const char* why = problem.batch_invariant ? nullptr : why_cublaslt_is_faster(problem)) {
+  if (const char* why = problem.batch_invariant
+                            ? nullptr
+                            : why_cublaslt_is_faster(problem, device, ranked.front().estimate_us)) {
     return {CublasLtPlan{}, why};
   }
   return {ranked.front().plan, concat("the lowest estimate among ", ranked.size(), " plans")};

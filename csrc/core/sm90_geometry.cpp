@@ -4,7 +4,6 @@
 #include <limits>
 #include <numeric>
 
-#include "torch_ops/core/knob.h"
 #include "torch_ops/core/sm90_config.h"
 
 namespace torch_ops::sm90 {
@@ -56,7 +55,7 @@ TileScheduler cut_into_tiles(const LinearProblem& problem, const Sm90Plan& plan)
   const int patch_rows = tiles.tile_rows * plan.cluster.along_rows;
   tiles.row_patches = ceil_div(tiles.n, patch_rows);
   tiles.token_patches = ceil_div(tiles.m, tiles.tile_tokens * plan.cluster.along_tokens);
-  const int bands = ceil_div(tiles.row_patches, ceil_div(knob(0, kBandRows), patch_rows));
+  const int bands = ceil_div(tiles.row_patches, ceil_div(kBandRows, patch_rows));
   tiles.band_patches = ceil_div(tiles.row_patches, bands);
   return tiles;
 }
@@ -86,11 +85,12 @@ SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan) {
   // The last slab of the last box is read in full, whatever the tile's height.
   int behind_ring_bytes = std::max(0, config.max_rows() * kBoxRowBytes - layout.box_pair_bytes);
   if (tiles_per_block > 1) {
-    behind_ring_bytes = std::max(behind_ring_bytes, (output_tokens - borrowable_tokens) * token_bytes);
+    behind_ring_bytes =
+        std::max(behind_ring_bytes, (output_tokens - borrowable_tokens) * token_bytes);
   }
 
   const std::int64_t steps = std::int64_t{tiles_per_block} * ceil_div(boxes, layout.stage_boxes);
-  const int fitting = std::min((budget_bytes - behind_ring_bytes) / layout.stage_bytes, knob(1, kMaxStages));
+  const int fitting = std::min((budget_bytes - behind_ring_bytes) / layout.stage_bytes, kMaxStages);
   // A slot is released only once the next one is full, so one slot serves one step only.
   if (fitting < std::min<std::int64_t>(steps, 2) || inbox_bytes > budget_bytes) return {};
   layout.stages = static_cast<int>(std::min<std::int64_t>(steps, fitting));
@@ -104,7 +104,8 @@ SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan) {
     layout.staging_tokens = std::min(output_tokens, spare_bytes / token_bytes / 16 * 16);
     layout.borrowed_tokens = output_tokens - layout.staging_tokens;
   }
-  layout.barrier_offset = std::max({ring_bytes + behind_ring_bytes, layout.inbox_offset + inbox_bytes,
+  layout.barrier_offset =
+      std::max({ring_bytes + behind_ring_bytes, layout.inbox_offset + inbox_bytes,
                 layout.staging_offset + layout.staging_tokens * token_bytes});
   layout.total_bytes = layout.barrier_offset + kBarrierBytes;
   return layout;
@@ -151,7 +152,7 @@ const char* lay_out(const LinearProblem& problem, const DeviceDescription& devic
   geometry.config = first_config_for(tiles, plan.half_sm);
   if (geometry.config < 0) return "the tile's sums do not fit in the registers";
 
-  const bool persistent = knob(2, !plan.half_sm) && split_k == 1;
+  const bool persistent = !plan.half_sm && split_k == 1;
   geometry.clusters = persistent ? std::min(tiles.patches(), resident_clusters) : tiles.patches();
   geometry.shared = lay_out_shared(geometry, plan);
   if (geometry.shared.stages == 0) return "it does not fit in shared memory";
@@ -160,7 +161,8 @@ const char* lay_out(const LinearProblem& problem, const DeviceDescription& devic
     return addressable ? 0 : rows * repacked_stride(problem) * size_bytes(problem.dtype);
   };
   geometry.repacked_x_bytes = repacked_bytes(problem.x.has_aligned_rows(), problem.m);
-  geometry.repacked_weight_bytes = repacked_bytes(problem.weight.has_aligned_rows() || geometry.weight_piece_bytes > 0, problem.n);
+  geometry.repacked_weight_bytes = repacked_bytes(
+      problem.weight.has_aligned_rows() || geometry.weight_piece_bytes > 0, problem.n);
   return nullptr;
 }
 

@@ -8,7 +8,8 @@ namespace {
 // Tuning times the plain product of contiguous matrices. Other layouts are another race, and so is
 // cuBLASLt with an epilogue that may take it a second kernel.
 bool resembles_measurement(const LinearProblem& problem, const Plan& plan) {
-  const LinearProblem measured = LinearProblem::contiguous(problem.m, problem.n, problem.k, problem.dtype);
+  const LinearProblem measured =
+      LinearProblem::contiguous(problem.m, problem.n, problem.k, problem.dtype);
   const auto alike = [](const MatrixLayout& a, const MatrixLayout& b) {
     return !a.transposed && a.has_aligned_rows() == b.has_aligned_rows();
   };
@@ -26,7 +27,8 @@ const Plan* TunedPlans::find(const LinearProblem& problem, const DeviceDescripti
            tuned.m_min <= problem.m && problem.m <= tuned.m_max &&
            tuned.sm_count == device.sm_count && tuned.gpu == device.name;
   });
-  return found != plans_.end() && resembles_measurement(problem, found->plan) ? &found->plan : nullptr;
+  return found != plans_.end() && resembles_measurement(problem, found->plan) ? &found->plan
+                                                                              : nullptr;
 }
 
 bool TunedPlans::is_only_for_others(const DeviceDescription& device) const {

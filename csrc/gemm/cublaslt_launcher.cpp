@@ -58,7 +58,9 @@ class StagedLauncher final : public LinearLauncher {
     }
   }
 
-  [[nodiscard]] std::size_t workspace_bytes() const override { return sums_bytes_ + scratch_bytes_; }
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    return sums_bytes_ + scratch_bytes_;
+  }
 
   void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const override {
     for (std::int64_t column = 0; column < problem_.n; column += panel_n_) {

@@ -103,12 +103,10 @@ const MatrixLayout& addend_layout(const LinearProblem& problem) {
 }  // namespace
 
 bool can_fuse(const LinearProblem& problem) {
-  // Its kernels for odd sizes and addresses round the sums before they add anything.
-  const bool aligned = problem.n % 8 == 0 && problem.k % 8 == 0 &&
-      std::min({problem.x.alignment_bytes, problem.weight.alignment_bytes, problem.out.alignment_bytes,
-                addend_layout(problem).alignment_bytes}) >= 16 && !(problem.x.transposed && problem.m % 8 != 0);
-  const bool plain = !problem.has_bias() && !problem.has_residual() && problem.activation == Activation::kNone;
-  if (!plain && !aligned && size_bytes(problem.out_dtype) == 2) return false;
+  const bool plain =
+      !problem.has_bias() && !problem.has_residual() && problem.activation == Activation::kNone;
+  // Its 16-bit kernels for odd sizes and addresses round the sums before they add anything.
+  if (!plain && !problem.is_aligned() && size_bytes(problem.out_dtype) == 2) return false;
   // It takes a bias in the output's type, and never checks its alignment.
   if (problem.has_bias() &&
       (problem.out_dtype != problem.dtype || !problem.bias.has_aligned_rows())) {
@@ -128,7 +126,8 @@ Matmul::Matmul(const LinearProblem& problem, std::size_t max_workspace_bytes)
   check(cublasLtMatmulDescInit(&operation_, compute_type(problem),
                                data_type(accumulator_dtype(problem.dtype))),
         "describe the product");
-  set(operation_, CUBLASLT_MATMUL_DESC_TRANSA, problem.weight.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+  set(operation_, CUBLASLT_MATMUL_DESC_TRANSA,
+      problem.weight.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
   set(operation_, CUBLASLT_MATMUL_DESC_TRANSB, problem.x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue(problem));
   describe(weight_, problem.dtype, problem.n, problem.k, problem.weight);
@@ -196,8 +195,9 @@ bool Matmul::select(const CublasLtPlan& plan) {
       return false;
     }
     for (std::size_t i = 1; i < fields.size(); ++i) {
-      if (cublasLtMatmulAlgoConfigSetAttribute(&algorithm_, kAlgorithmFields[i].attribute, &fields[i],
-                                               kAlgorithmFields[i].bytes) != CUBLAS_STATUS_SUCCESS) {
+      if (cublasLtMatmulAlgoConfigSetAttribute(&algorithm_, kAlgorithmFields[i].attribute,
+                                               &fields[i], kAlgorithmFields[i].bytes) !=
+          CUBLAS_STATUS_SUCCESS) {
         return false;
       }
     }
@@ -236,8 +236,8 @@ void Matmul::launch(const LinearPointers& pointers, void* workspace, cudaStream_
     if (problem_.dtype == DType::kFloat64) return &kDoubles[one ? 1 : 0];
     return &kFloats[one ? 1 : 0];
   };
-  check(cublasLtMatmul(handle_, &operation, scalar(true), pointers.weight, &weight_, pointers.x, &x_,
-                       scalar(problem_.has_residual()),
+  check(cublasLtMatmul(handle_, &operation, scalar(true), pointers.weight, &weight_, pointers.x,
+                       &x_, scalar(problem_.has_residual()),
                        problem_.has_residual() ? pointers.residual : pointers.out, &residual_,
                        pointers.out, &out_, &algorithm_, workspace, workspace_bytes_, stream),
         "multiply");

@@ -14,7 +14,8 @@ namespace {
 
 std::string sm90_obstacle(int compute_capability) {
   if (compute_capability != 90) return "the GPU is not a Hopper";
-  if (!sm90::kernels_built()) return "TORCH_CUDA_ARCH_LIST left the Hopper kernel out of this build";
+  if (!sm90::kernels_built())
+    return "TORCH_CUDA_ARCH_LIST left the Hopper kernel out of this build";
   const char* disable = std::getenv("TORCH_OPS_DISABLE_SM90");
   if (disable != nullptr && *disable != '\0' && std::string_view(disable) != "0") {
     return "TORCH_OPS_DISABLE_SM90 is set";

@@ -33,9 +33,9 @@ PreparedLinear prepare_choice(const Request& request, PlanChoice choice) {
   try {
     if (const char* why = plan_obstacle(request.problem, *request.device, choice.plan)) fail(why);
     const auto* own = std::get_if<Sm90Plan>(&choice.plan);
-    auto launcher = own != nullptr
-                        ? sm90::make_launcher(request.problem, *request.device, *own)
-                        : cublaslt::make_launcher(request.problem, std::get<CublasLtPlan>(choice.plan));
+    auto launcher = own != nullptr ? sm90::make_launcher(request.problem, *request.device, *own)
+                                   : cublaslt::make_launcher(request.problem,
+                                                             std::get<CublasLtPlan>(choice.plan));
     return {std::move(choice), std::move(launcher)};
   } catch (const Error& error) {
     fail("plan '", plan_name(choice.plan), "' cannot run M=", request.problem.m,

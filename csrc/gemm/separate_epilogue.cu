@@ -13,8 +13,10 @@ constexpr int kThreads = 256;
 constexpr int kRowsAtOnce = 4;
 
 template <class Sum, class Bias, class Out>
-__global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(
-    LinearProblem problem, LinearPointers pointers, const Sum* sums, std::int64_t sums_stride) {
+__global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProblem problem,
+                                                                     LinearPointers pointers,
+                                                                     const Sum* sums,
+                                                                     std::int64_t sums_stride) {
   const std::int64_t column = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (column >= problem.n) return;
   const Sum bias = pointers.bias ? Sum(static_cast<const Bias*>(pointers.bias)[column]) : Sum(0);
@@ -28,7 +30,8 @@ __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(
       const std::int64_t row = first + i;
       const bool inside = row < problem.m;
       values[i] = (inside && sums ? sums[row * sums_stride + column] : Sum(0)) + bias;
-      addends[i] = inside && residual ? Sum(residual[row * problem.residual.stride + column]) : Sum(0);
+      addends[i] =
+          inside && residual ? Sum(residual[row * problem.residual.stride + column]) : Sum(0);
     }
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i) {
@@ -53,10 +56,18 @@ void launch_separate_epilogue(const LinearProblem& problem, const LinearPointers
                                           sums_stride);
   };
   switch (problem.dtype) {
-    case DType::kFloat16: launch(float{}, __half{}); break;
-    case DType::kBFloat16: launch(float{}, __nv_bfloat16{}); break;
-    case DType::kFloat32: launch(float{}, float{}); break;
-    case DType::kFloat64: launch(double{}, double{}); break;
+    case DType::kFloat16:
+      launch(float{}, __half{});
+      break;
+    case DType::kBFloat16:
+      launch(float{}, __nv_bfloat16{});
+      break;
+    case DType::kFloat32:
+      launch(float{}, float{});
+      break;
+    case DType::kFloat64:
+      launch(double{}, double{});
+      break;
   }
   runtime::check(cudaGetLastError(), "launch the epilogue kernel");
 }

@@ -50,9 +50,14 @@ py::object try_linear(py::handle x, py::handle weight, py::handle bias, py::hand
       !read(out_dtype, out_dtype_value)) {
     return py::none();
   }
-  const LinearCall call{THPVariable_Unpack(x.ptr()), THPVariable_Unpack(weight.ptr()),
-                        bias_value, activation_value, residual_value, out_dtype_value,
-                        batch_invariant.ptr() == Py_True, plan_value};
+  const LinearCall call{THPVariable_Unpack(x.ptr()),
+                        THPVariable_Unpack(weight.ptr()),
+                        bias_value,
+                        activation_value,
+                        residual_value,
+                        out_dtype_value,
+                        batch_invariant.ptr() == Py_True,
+                        plan_value};
   Tensor result;
   {
     const py::gil_scoped_release unlocked;

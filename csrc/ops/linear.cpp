@@ -39,7 +39,8 @@ void check_dtypes(const LinearCall& call) {
   const at::ScalarType dtype = call.x.scalar_type();
   const bool is_16_bit = dtype == at::kHalf || dtype == at::kBFloat16;
   TORCH_CHECK(is_16_bit || dtype == at::kFloat || dtype == at::kDouble,
-              "linear: expected x to be float16, bfloat16, float32 or float64, got ", name_of(dtype));
+              "linear: expected x to be float16, bfloat16, float32 or float64, got ",
+              name_of(dtype));
   const at::ScalarType result = call.result_dtype();
   TORCH_CHECK(result == dtype || (is_16_bit && result == at::kFloat),
               "linear: expected out_dtype to be ", name_of(dtype), is_16_bit ? " or float32" : "",
@@ -117,7 +118,8 @@ void LinearCall::check_cpu_plan() const {
 }
 
 Tensor LinearCall::dispatch() const {
-  static const auto op = find_operator<decltype(with_linear_signature<linear_meta>)>("torch_ops::linear");
+  static const auto op =
+      find_operator<decltype(with_linear_signature<linear_meta>)>("torch_ops::linear");
   return op.call(x, weight, bias, activation, residual, out_dtype, batch_invariant, plan);
 }
 

@@ -44,19 +44,20 @@ struct LinearCall {
 // Give a function of a LinearCall the signature of the schema.
 template <auto kFunction>
 auto with_linear_signature(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias,
-                     std::optional<std::string_view> activation,
-                     const std::optional<Tensor>& residual, std::optional<at::ScalarType> out_dtype,
-                     bool batch_invariant, std::optional<std::string_view> plan) {
+                           std::optional<std::string_view> activation,
+                           const std::optional<Tensor>& residual,
+                           std::optional<at::ScalarType> out_dtype, bool batch_invariant,
+                           std::optional<std::string_view> plan) {
   return kFunction({x, weight, bias, activation, residual, out_dtype, batch_invariant, plan});
 }
 
 template <auto kFunction>
 void with_linear_out_signature(const Tensor& out, const Tensor& x, const Tensor& weight,
-                       const std::optional<Tensor>& bias,
-                       std::optional<std::string_view> activation,
-                       const std::optional<Tensor>& residual,
-                       std::optional<at::ScalarType> out_dtype, bool batch_invariant,
-                       std::optional<std::string_view> plan) {
+                               const std::optional<Tensor>& bias,
+                               std::optional<std::string_view> activation,
+                               const std::optional<Tensor>& residual,
+                               std::optional<at::ScalarType> out_dtype, bool batch_invariant,
+                               std::optional<std::string_view> plan) {
   kFunction({x, weight, bias, activation, residual, out_dtype, batch_invariant, plan}, out);
 }
 

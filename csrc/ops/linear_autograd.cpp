@@ -32,15 +32,19 @@ Tensor dispatch_below_autograd(const LinearCall& call) {
 
 Tensor through_activation(Activation activation, const Tensor& grad, const Tensor& input) {
   switch (activation) {
-    case Activation::kRelu: return at::threshold_backward(grad, input, 0);
-    case Activation::kGelu: return at::gelu_backward(grad, input, "none");
-    case Activation::kGeluTanh: return at::gelu_backward(grad, input, "tanh");
+    case Activation::kRelu:
+      return at::threshold_backward(grad, input, 0);
+    case Activation::kGelu:
+      return at::gelu_backward(grad, input, "none");
+    case Activation::kGeluTanh:
+      return at::gelu_backward(grad, input, "tanh");
     case Activation::kSilu: {
       if (!at::GradMode::is_enabled()) return at::silu_backward(grad, input);
       const Tensor sigmoid = input.sigmoid();  // silu_backward has no derivative of its own.
       return grad * sigmoid * (1 + input * (1 - sigmoid));
     }
-    case Activation::kNone: break;
+    case Activation::kNone:
+      break;
   }
   return grad;
 }

@@ -1,4 +1,5 @@
-// linear on CUDA: tensors become a LinearProblem and pointers, and the kernel library does the rest.
+// linear on CUDA: tensors become a LinearProblem and pointers, and the kernel library does the
+// rest.
 #include "ops/linear_cuda.h"
 
 #include <ATen/Context.h>
@@ -29,10 +30,10 @@ class LoweredCall {
     problem_.out_dtype = to_dtype(call.result_dtype());
     problem_.activation = call.parsed_activation();
     problem_.batch_invariant = call.batch_invariant;
-    problem_.allow_tf32 = problem_.dtype == DType::kFloat32 &&
-                          at::globalContext().float32Precision(at::Float32Backend::CUDA,
-                                                               at::Float32Op::MATMUL) ==
-                              at::Float32Precision::TF32;
+    problem_.allow_tf32 =
+        problem_.dtype == DType::kFloat32 &&
+        at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+            at::Float32Precision::TF32;
     pointers_.x = lower(call.x, Transposed::kAllowed, problem_.x);
     pointers_.weight = lower(call.weight, Transposed::kAllowed, problem_.weight);
     if (call.has_bias()) pointers_.bias = lower(*call.bias, Transposed::kRefused, problem_.bias);

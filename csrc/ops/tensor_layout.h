@@ -25,7 +25,8 @@ inline std::optional<MatrixLayout> matrix_layout(const at::Tensor& tensor, Trans
   const at::IntArrayRef strides = tensor.strides();
   const std::int64_t columns = sizes.back();
   const auto layout = [&](std::int64_t stride, bool is_transposed) {
-    return MatrixLayout::of(tensor.const_data_ptr(), stride, to_dtype(tensor.scalar_type()), is_transposed);
+    return MatrixLayout::of(tensor.const_data_ptr(), stride, to_dtype(tensor.scalar_type()),
+                            is_transposed);
   };
   if (tensor.is_contiguous()) return layout(columns, false);
 

@@ -4,7 +4,6 @@
 
 #include "python/cost_model_fit.h"
 #include "torch_ops/core/device_description.h"
-#include "torch_ops/core/knob.h"
 #include "torch_ops/core/planner.h"
 #include "torch_ops/core/sm90_config.h"
 #include "torch_ops/core/tuned_plans.h"
@@ -43,7 +42,8 @@ PYBIND11_MODULE(_C, module) {
       }));
 
   bind_cost_model_fit(module);
-  module.def("choose_plan", [](std::int64_t m, std::int64_t n, std::int64_t k, DType dtype, const DeviceDescription& device) {
+  module.def("choose_plan", [](std::int64_t m, std::int64_t n, std::int64_t k, DType dtype,
+                               const DeviceDescription& device) {
     return plan_name(choose_plan(LinearProblem::contiguous(m, n, k, dtype), device).plan);
   });
 
@@ -53,7 +53,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("describe_device", [](std::uintptr_t stream) {
     return describe_device(reinterpret_cast<cudaStream_t>(stream));
   });
-  module.def("knobs", [](std::map<int, int> values) { for (int& k : g_knob) k = -1; for (auto [i, v] : values) g_knob[i] = v; use_tuned_plans({}); });  // KNOB
 #endif
 }
 

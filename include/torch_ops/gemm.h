@@ -61,5 +61,4 @@ const DeviceDescription& describe_device(cudaStream_t stream);
 
 std::size_t cublaslt_version();
 
-
 }  // namespace torch_ops

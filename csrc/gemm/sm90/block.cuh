@@ -34,7 +34,9 @@ struct Block {
   __device__ __forceinline__ ClusterPlace place() const {
     return {params.tiles.cluster, cluster::rank()};
   }
-  __device__ __forceinline__ Tile tile(int patch) const { return params.tiles.tile(patch, place()); }
+  __device__ __forceinline__ Tile tile(int patch) const {
+    return params.tiles.tile(patch, place());
+  }
   __device__ __forceinline__ BoxRange boxes() const { return params.tiles.boxes(place()); }
 
   // The first of the blocks that fill each other's rings.
@@ -56,7 +58,8 @@ struct Block {
 template <class V>
 __device__ __forceinline__ Tile slab_of(Tile tile, int consumer, int slab) {
   const int row = (consumer * V::kSlabs + slab) * kSlabRows;
-  return {tile.first_row + row, clipped_size(row, kSlabRows, tile.rows), tile.first_token, tile.tokens};
+  return {tile.first_row + row, clipped_size(row, kSlabRows, tile.rows), tile.first_token,
+          tile.tokens};
 }
 
 __device__ __forceinline__ int consumer_thread() {

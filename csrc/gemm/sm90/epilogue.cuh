@@ -16,44 +16,40 @@ class Epilogue {
       : block_(block), params_(block.params.epilogue), warp_(warp) {}
 
   // Asks for the bias and the residual, which then arrive during the mainloop.
-  __device__ __forceinline__ void prepare(Tile tile) {
+  __device__ __forceinline__ void prepare(Tile tile) const {
 #pragma unroll
     for (int slab = 0; slab < V::kSlabs; ++slab) {
       const Tile part = slab_of<V>(tile, consumer(), slab);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = own_row() + 8 * half;
-        bias_[slab][half] = params_.bias != nullptr && row < part.rows
-                                ? static_cast<const Element*>(params_.bias)[part.first_row + row]
-                                : Element{};
-      }
-      if (params_.residual == nullptr || part.rows == 0) continue;
-#pragma unroll 1
-      for (int token = consumer_thread(); token < part.tokens; token += kWarpgroupThreads) {
-        const std::int64_t index = (part.first_token + token) * params_.residual_stride + part.first_row;
-        prefetch_line_to_l2(static_cast<const char*>(params_.residual) + index * (params_.fp32_out ? 4 : 2));
-      }
+      if (part.rows == 0) continue;
+      if (params_.bias != nullptr && own_row() < part.rows)
+        prefetch_line_to_l1(bias() + part.first_row + own_row());
+      if (params_.residual != nullptr) prefetch_residual(part);
       __syncwarp();
     }
   }
 
   __device__ __forceinline__ void store(Tile tile, Accumulator<V>& sums, int last_slot) const {
-    if (params_.bias != nullptr) add_bias(sums);
+    if (params_.bias != nullptr) add_bias(tile, sums);
+    activate_in_place(tile, sums);
+    if (params_.fp32_out) {
+      store_fp32(tile, sums);
+      return;
+    }
     // The buffer must be clear of the previous tile's output and of the other consumers' input.
     finish();
     sync_all_consumers<V>();
     const OutputBuffer<V> buffer(block_, consumer(), tile, last_slot);
-    const bool has_residual = params_.residual != nullptr;
-    if (has_residual && !params_.fp32_out) buffer.load_residual();
-
-    if (params_.activation != Activation::kNone || params_.fp32_out) {
-      store_in_a_loop(tile, sums, buffer);
-    } else if (has_residual) {
-      round_unrolled<true>(tile, sums, buffer);
+    if (params_.residual != nullptr) {
+      buffer.load_residual();
+      for_each_step(tile, [&](int slab, int token) {
+        buffer.put(slab, token, &sums[slab][token / 2], true);
+      });
     } else {
-      round_unrolled<false>(tile, sums, buffer);
+      for_each_step(tile, [&](int slab, int token) {
+        buffer.put(slab, token, &sums[slab][token / 2], false);
+      });
     }
-    if (!params_.fp32_out) buffer.write_out(warp_ % 4 == 0);
+    buffer.write_out(warp_ % 4 == 0);
   }
 
   // Shared memory must outlive the stores that read it.
@@ -63,43 +59,57 @@ class Epilogue {
   // A step is one slab by 16 tokens: eight sums a thread.
   static constexpr int kSlabSteps = V::kTokenGroups / 2;
 
-  __device__ __forceinline__ void add_bias(Accumulator<V>& sums) const {
+  template <class Visit>
+  static __device__ __forceinline__ void for_each_step(Tile tile, Visit visit) {
 #pragma unroll
-    for (int slab = 0; slab < V::kSlabs; ++slab) {
-      const float bias[2] = {bias_[slab][0], bias_[slab][1]};
+    for (int token = 0; token < 16 * kSlabSteps; token += 16) {
+      if (token >= tile.tokens) break;
 #pragma unroll
-      for (int i = 0; i < 4 * V::kTokenGroups; ++i) sums[slab][i] += bias[i / 2 % 2];
+      for (int slab = 0; slab < V::kSlabs; ++slab) visit(slab, token);
     }
   }
 
-  template <bool kResidual>
-  static __device__ __forceinline__ void round_unrolled(Tile tile, const Accumulator<V>& sums,
-                                                        const OutputBuffer<V>& buffer) {
-#pragma unroll
-    for (int step = 0; step < kSlabSteps; ++step) {
-      if (16 * step >= tile.tokens) break;
-#pragma unroll
-      for (int slab = 0; slab < V::kSlabs; ++slab) {
-        buffer.put(slab, 16 * step, &sums[slab][8 * step], kResidual);
-      }
+  __device__ __forceinline__ void prefetch_residual(Tile part) const {
+#pragma unroll 1
+    for (int token = consumer_thread(); token < part.tokens; token += kWarpgroupThreads) {
+      const std::int64_t index =
+          (part.first_token + token) * params_.residual_stride + part.first_row;
+      prefetch_line_to_l2(static_cast<const char*>(params_.residual) +
+                          index * (params_.fp32_out ? 4 : 2));
     }
   }
 
-  // Unrolled, the activations would be most of the kernel's code.
-  __device__ __forceinline__ void store_in_a_loop(Tile tile, const Accumulator<V>& sums,
-                                                  const OutputBuffer<V>& buffer) const {
+  __device__ __forceinline__ void add_bias(Tile tile, Accumulator<V>& sums) const {
+    float addends[V::kSlabs][2];
+#pragma unroll
+    for (int i = 0; i < 2 * V::kSlabs; ++i) {
+      const Tile part = slab_of<V>(tile, consumer(), i / 2);
+      const int row = own_row() + i % 2 * 8;
+      addends[i / 2][i % 2] = row < part.rows ? bias()[part.first_row + row] : Element{};
+    }
+    for_each_step(tile, [&](int slab, int token) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[slab][token / 2 + i] += addends[slab][i / 2 % 2];
+    });
+  }
+
+  __device__ __forceinline__ void activate_in_place(Tile tile, Accumulator<V>& sums) const {
+    with_activation(params_.activation, [&](auto function) {
+      for_each_step(tile, [&](int slab, int token) {
+#pragma unroll
+        for (int i = token / 2; i < token / 2 + 8; ++i) sums[slab][i] = function(sums[slab][i]);
+      });
+    });
+  }
+
+  // A loop, since the addresses and bounds of every step would be much of the kernel's code.
+  __device__ __forceinline__ void store_fp32(Tile tile, const Accumulator<V>& sums) const {
 #pragma unroll 1
     for (int index = 0; index < ceil_div(tile.tokens, 16) * V::kSlabs; ++index) {
-      const int slab = index % V::kSlabs;
-      const int first_token = index / V::kSlabs * 16;
       float values[8];
       pick_step(sums, index, values);
-      activate_all(params_.activation, values);
-      if (params_.fp32_out) {
-        store_fp32(slab_of<V>(tile, consumer(), slab), first_token, values);
-      } else {
-        buffer.put(slab, first_token, values, params_.residual != nullptr);
-      }
+      store_fp32_step(slab_of<V>(tile, consumer(), index % V::kSlabs), index / V::kSlabs * 16,
+                      values);
     }
   }
 
@@ -109,7 +119,8 @@ class Epilogue {
                                                    float (&values)[8]) {
     if constexpr (kFirst + 1 == kEnd) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = opaque(sums[kFirst % V::kSlabs][kFirst / V::kSlabs * 8 + i]);
+      for (int i = 0; i < 8; ++i)
+        values[i] = opaque(sums[kFirst % V::kSlabs][kFirst / V::kSlabs * 8 + i]);
     } else if (constexpr int kMiddle = (kFirst + kEnd) / 2; index < kMiddle) {
       pick_step<kFirst, kMiddle>(sums, index, values);
     } else {
@@ -118,7 +129,8 @@ class Epilogue {
   }
 
   // No transposition is needed: a warp's eight rows of a token already fill a 32-byte sector.
-  __device__ __forceinline__ void store_fp32(Tile part, int first_token, float (&values)[8]) const {
+  __device__ __forceinline__ void store_fp32_step(Tile part, int first_token,
+                                                  float (&values)[8]) const {
     const int row = own_row();
     const int token = first_token + consumer_thread() % 4 * 2;
     const auto for_each_value = [&](auto* matrix, std::int64_t stride, auto visit) {
@@ -127,17 +139,22 @@ class Epilogue {
       for (int i = 0; i < 8; ++i) {
         const int down = i / 4 * kTokenGroup + i % 2;
         const int along = i / 2 % 2 * 8;
-        if (token + down < part.tokens && row + along < part.rows) visit(values[i], matrix[down * stride + along]);
+        if (token + down < part.tokens && row + along < part.rows)
+          visit(values[i], matrix[down * stride + along]);
       }
     };
     if (params_.residual != nullptr) {
-      for_each_value(static_cast<const float*>(params_.residual), params_.residual_stride,
-                     [](float& value, const float& residual) { value = __fadd_rn(value, residual); });
+      for_each_value(
+          static_cast<const float*>(params_.residual), params_.residual_stride,
+          [](float& value, const float& residual) { value = __fadd_rn(value, residual); });
     }
     for_each_value(static_cast<float*>(params_.out), params_.out_stride,
                    [](float value, float& out) { out = value; });
   }
 
+  __device__ __forceinline__ const Element* bias() const {
+    return static_cast<const Element*>(params_.bias);
+  }
   __device__ __forceinline__ int consumer() const { return warp_ / 4; }
 
   // The first of this thread's two rows in a slab; the other is 8 further.
@@ -149,7 +166,6 @@ class Epilogue {
   const Block& block_;
   const EpilogueParams& params_;
   int warp_;
-  Element bias_[V::kSlabs][2];
 };
 
 }  // namespace torch_ops::sm90

@@ -19,7 +19,7 @@ template <class V>
 __device__ __forceinline__ void run_consumer(const Block& block, int warp) {
   const TileScheduler& tiles = block.params.tiles;
   Mainloop<V> mainloop(block, warp / 4);
-  Epilogue<V> epilogue(block, warp);
+  const Epilogue<V> epilogue(block, warp);
   Accumulator<V> sums;
   for (int patch = cluster::index(); patch < tiles.patches(); patch += cluster::count()) {
     Tile tile = block.tile(patch);
@@ -44,7 +44,8 @@ inline constexpr int kProducerRegisters =
 
 // After the consumers' warps come x's producer and then the weight's.
 template <class V>
-__global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(const __grid_constant__ Params params) {
+__global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(
+    const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const Block block{params, shared_address(shared)};
   const ClusterShape shape = params.tiles.cluster;
@@ -58,7 +59,8 @@ __global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(const __grid_cons
   } else if (producer == 1) {
     prefetch_first_weights(block);
   } else if (warp == 0 && elect_one_lane()) {
-    block.ring().initialize(params.shared.stages, kProducerWarps, kConsumerWarps * shape.group_blocks());
+    block.ring().initialize(params.shared.stages, kProducerWarps,
+                            kConsumerWarps * shape.group_blocks());
     mbarrier::initialize(block.inbox_barrier(), 1);
     mbarrier::publish_initialization();
   }

@@ -14,10 +14,11 @@ template <class V>
 class Mainloop {
  public:
   __device__ __forceinline__ Mainloop(const Block& block, int consumer)
-      : block_(block), consumer_(consumer),
- boxes_(warp_uniform(block.boxes().count)),
- has_peer_(lane() < block.params.tiles.cluster.group_blocks()),
- peer_ring_(block.ring().in_block(block.group_rank() + (has_peer_ ? lane() : 0))) {}
+      : block_(block),
+        consumer_(consumer),
+        boxes_(warp_uniform(block.boxes().count)),
+        has_peer_(lane() < block.params.tiles.cluster.group_blocks()),
+        peer_ring_(block.ring().in_block(block.group_rank() + (has_peer_ ? lane() : 0))) {}
 
   // The instruction is as wide as this tile's tokens: a ragged tile costs only what it holds, and
   // one kernel serves every tile width.

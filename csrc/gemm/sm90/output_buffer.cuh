@@ -17,7 +17,8 @@ class OutputBuffer {
   using Element = typename V::Element;
 
  public:
-  __device__ __forceinline__ OutputBuffer(const Block& block, int consumer, Tile tile, int last_slot)
+  __device__ __forceinline__ OutputBuffer(const Block& block, int consumer, Tile tile,
+                                          int last_slot)
       : block_(block), consumer_(consumer), tile_(tile), last_slot_(last_slot) {}
 
   // The residual takes the output's place first, and so reaches the registers the same way round.
@@ -25,14 +26,12 @@ class OutputBuffer {
     const EpilogueParams& params = block_.params.epilogue;
     const auto* residual = static_cast<const Element*>(params.residual);
     if (params.aligned) {
-      for_each_piece<uint4>(residual, params.residual_stride, [](SharedAddress to, auto* from) {
-        copy_async<16>(to, from);
-      });
+      for_each_piece<uint4>(residual, params.residual_stride,
+                            [](SharedAddress to, auto* from) { copy_async<16>(to, from); });
       wait_for_async_copies();
     } else {
-      for_each_piece<Element>(residual, params.residual_stride, [](SharedAddress to, auto* from) {
-        shared_at<Element>(to) = *from;
-      });
+      for_each_piece<Element>(residual, params.residual_stride,
+                              [](SharedAddress to, auto* from) { shared_at<Element>(to) = *from; });
     }
     sync_consumer(consumer_);
   }
@@ -68,9 +67,8 @@ class OutputBuffer {
         *reinterpret_cast<uint4*>(to) = shared_at<uint4>(from);
       });
     } else {
-      for_each_piece<Element>(out, params.out_stride, [](SharedAddress from, auto* to) {
-        *to = shared_at<Element>(from);
-      });
+      for_each_piece<Element>(out, params.out_stride,
+                              [](SharedAddress from, auto* to) { *to = shared_at<Element>(from); });
     }
   }
 
@@ -87,7 +85,7 @@ class OutputBuffer {
         const Tile part = slab_of<V>(tile_, consumer_, slab);
         if (part.rows == 0 || first >= end) continue;
         tma::store(block_.params.out_maps[place], part.first_row, part.first_token + first,
-                   row(slab, first), tma::cache_policy(block_.params.epilogue.evict_first));
+                   row(slab, first));
       }
       tma::commit_stores();
     }
@@ -95,7 +93,8 @@ class OutputBuffer {
 
   // Calls visit(place in the buffer, place in `matrix`), with neighbouring threads side by side.
   template <class Piece, class Pointer, class Visit>
-  __device__ __forceinline__ void for_each_piece(Pointer matrix, std::int64_t stride, Visit visit) const {
+  __device__ __forceinline__ void for_each_piece(Pointer matrix, std::int64_t stride,
+                                                 Visit visit) const {
     constexpr int kRows = sizeof(Piece) / sizeof(Element);
     constexpr int kTokensAtOnce = kWarpgroupThreads * kRows / kSlabRows;
     const int own_row = consumer_thread() * kRows % kSlabRows;
@@ -120,9 +119,11 @@ class OutputBuffer {
   __device__ __forceinline__ SharedAddress row(int slab, int token) const {
     const SharedLayout& layout = block_.params.shared;
     const int index = consumer_ * V::kSlabs + slab;
-    const SharedAddress borrowed = block_.stage(last_slot_) + index * layout.borrowed_tokens * kBoxRowBytes;
-    const SharedAddress staged = block_.shared + layout.staging_offset +
-                                 (index * layout.staging_tokens - layout.borrowed_tokens) * kBoxRowBytes;
+    const SharedAddress borrowed =
+        block_.stage(last_slot_) + index * layout.borrowed_tokens * kBoxRowBytes;
+    const SharedAddress staged =
+        block_.shared + layout.staging_offset +
+        (index * layout.staging_tokens - layout.borrowed_tokens) * kBoxRowBytes;
     return (token < layout.borrowed_tokens ? borrowed : staged) + token * kBoxRowBytes;
   }
 

@@ -17,7 +17,9 @@ struct Operand {
   CUtensorMap map;
   CUtensorMap edge_map;
 
-  [[nodiscard]] TORCH_OPS_HOST_DEVICE const CUtensorMap& map_for(bool is_edge) const { return is_edge ? edge_map : map; }
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE const CUtensorMap& map_for(bool is_edge) const {
+    return is_edge ? edge_map : map;
+  }
 };
 
 // A weight that threads bring in place of TMA.
@@ -38,7 +40,6 @@ struct EpilogueParams {
   bool fp32_out;
   bool aligned;  // The output and the residual can move 16 bytes at a time.
   bool tma_store;
-  bool evict_first;
 };
 
 struct Params {
@@ -47,8 +48,8 @@ struct Params {
   CUtensorMap out_maps[2];  // For the borrowed and the staged tokens of a slab.
   bool evict_weight_first;
   bool evict_x_first;
-  int prefetch_boxes;       // Of the weight, to L2, while the previous kernel ends.
-  int split_share;          // Token groups of a tile that each block of a split finishes.
+  int prefetch_boxes;  // Of the weight, to L2, while the previous kernel ends.
+  int split_share;     // Token groups of a tile that each block of a split finishes.
   TileScheduler tiles;
   SharedLayout shared;
   EpilogueParams epilogue;

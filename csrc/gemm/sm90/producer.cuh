@@ -11,7 +11,8 @@ __device__ __forceinline__ void prefetch_descriptors(const Block& block) {
   const Params& params = block.params;
   const Tile tile = block.tile(cluster::index());
   if (tile.rows > 0 && tile.tokens > 0 && elect_one_lane()) {
-    if (params.unaligned_weight.piece_bytes == 0) tma::prefetch_descriptor(params.weight.map_for(tile.rows < params.tiles.tile_rows));
+    if (params.unaligned_weight.piece_bytes == 0)
+      tma::prefetch_descriptor(params.weight.map_for(tile.rows < params.tiles.tile_rows));
     tma::prefetch_descriptor(params.x.map_for(tile.tokens < params.tiles.tile_tokens));
   }
 }
@@ -22,7 +23,9 @@ __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
   const Params& params = block.params;
   const Tile tile = block.tile(cluster::index());
   const BoxRange boxes = block.boxes();
-  const int end = boxes.first + (tile.first_token == 0 && tile.rows > 0 ? min(boxes.count, params.prefetch_boxes) : 0);
+  const int end =
+      boxes.first +
+      (tile.first_token == 0 && tile.rows > 0 ? min(boxes.count, params.prefetch_boxes) : 0);
   const tma::CachePolicy policy = tma::cache_policy(params.evict_weight_first);
   const CUtensorMap& map = params.weight.map_for(tile.rows < params.tiles.tile_rows);
   if (elect_one_lane()) {
@@ -41,7 +44,8 @@ __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, in
   const Operand& operand = is_weight ? params.weight : params.x;
   const SharedLayout layout = params.shared;
   const BarrierRing ring = block.ring();
-  const tma::CachePolicy policy = tma::cache_policy(is_weight ? params.evict_weight_first : params.evict_x_first);
+  const tma::CachePolicy policy =
+      tma::cache_policy(is_weight ? params.evict_weight_first : params.evict_x_first);
   const std::uint16_t both_blocks = (1 << cluster::rank()) | (1 << (cluster::rank() ^ peer_bit));
   const int turn = (cluster::rank() & peer_bit) != 0;
   const int first_box = warp_uniform(block.boxes().first);

@@ -36,7 +36,8 @@ __device__ __forceinline__ Tile reduce_across_splits(const Block& block, int war
   const int skipped_tokens = split * share * kTokenGroup;
   const int own_tokens = clipped_size(skipped_tokens, share * kTokenGroup, tile.tokens);
   if (warp == 0 && elect_one_lane()) {
-    const int messages = ceil_div(tile.rows, 16) * ceil_div(own_tokens, kTokenGroup) * shape.split_k;
+    const int messages =
+        ceil_div(tile.rows, 16) * ceil_div(own_tokens, kTokenGroup) * shape.split_k;
     mbarrier::arrive_expecting_bytes(block.inbox_barrier(), messages * kWarpThreads * 16);
   }
   __syncwarp();

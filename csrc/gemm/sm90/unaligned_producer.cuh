@@ -17,14 +17,16 @@ __device__ __forceinline__ void copy_stage(const Block& block, Tile tile, BoxRan
     const int byte = done + threadIdx.x % kWarpThreads * kPieceBytes;
     const std::int64_t column_byte = std::int64_t{boxes.first} * kBoxRowBytes + byte;
     const bool inside = column_byte < weight.row_bytes;
-    const char* from = weight.data + tile.first_row * weight.stride_bytes + (inside ? column_byte : 0);
+    const char* from =
+        weight.data + tile.first_row * weight.stride_bytes + (inside ? column_byte : 0);
     const SharedAddress box = stage + byte / kBoxRowBytes * block.params.shared.box_pair_bytes;
     const int rows = byte < stage_row_bytes ? tile.rows : 0;
 #pragma unroll 1
     for (int first = 0; first < tile.rows; first += 8) {
 #pragma unroll
       for (int row = 0; row < 8; ++row, from += weight.stride_bytes) {
-        const SharedAddress to = box + first * kBoxRowBytes + swizzled_offset(row, byte / 16 % 8) + byte % 16;
+        const SharedAddress to =
+            box + first * kBoxRowBytes + swizzled_offset(row, byte / 16 % 8) + byte % 16;
         if (first + row < rows) copy_async<kPieceBytes>(to, from, inside);
       }
     }

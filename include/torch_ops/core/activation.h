@@ -33,12 +33,16 @@ template <class Real>
 TORCH_OPS_HOST_DEVICE Real activate(Activation activation, Real x) {
   constexpr Real kSqrtHalf = 0.70710678118654752440;
   switch (activation) {
-    case Activation::kRelu: return relu(x);
-    case Activation::kGelu: return x / 2 * std::erfc(-x * kSqrtHalf);
+    case Activation::kRelu:
+      return relu(x);
+    case Activation::kGelu:
+      return x / 2 * std::erfc(-x * kSqrtHalf);
     case Activation::kGeluTanh:
       return x / (1 + std::exp(-Real(kGeluTanhScale) * x * (1 + Real(kGeluTanhCubic) * x * x)));
-    case Activation::kSilu: return x / (1 + std::exp(-x));
-    case Activation::kNone: break;
+    case Activation::kSilu:
+      return x / (1 + std::exp(-x));
+    case Activation::kNone:
+      break;
   }
   return x;
 }

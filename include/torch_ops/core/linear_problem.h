@@ -61,6 +61,14 @@ struct LinearProblem {
   [[nodiscard]] bool has_bias() const { return bias.alignment_bytes != 0; }
   [[nodiscard]] bool has_residual() const { return residual.alignment_bytes != 0; }
 
+  // Whether every matrix can be moved 16 bytes at a time, up to its edges.
+  [[nodiscard]] bool is_aligned() const {
+    const auto aligned = [](const MatrixLayout& layout) { return layout.alignment_bytes >= 16; };
+    return n % 8 == 0 && k % 8 == 0 && (!x.transposed || m % 8 == 0) && aligned(x) &&
+           aligned(weight) && aligned(out) && (!has_bias() || aligned(bias)) &&
+           (!has_residual() || aligned(residual));
+  }
+
   bool operator==(const LinearProblem&) const = default;
 };
 

@@ -9,9 +9,9 @@ namespace torch_ops::sm90 {
 
 inline constexpr int kWarpThreads = 32;
 inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kSlabRows = 64;     // Weight rows of one wgmma.
-inline constexpr int kTokenGroup = 8;    // A wgmma's width is a multiple of this.
-inline constexpr int kBoxK = 64;         // 16-bit elements in the widest swizzle.
+inline constexpr int kSlabRows = 64;   // Weight rows of one wgmma.
+inline constexpr int kTokenGroup = 8;  // A wgmma's width is a multiple of this.
+inline constexpr int kBoxK = 64;       // 16-bit elements in the widest swizzle.
 inline constexpr int kBoxRowBytes = 128;
 // An SM has 228 KiB, of which the driver keeps 1 KiB for each block.
 inline constexpr int kFullSmSharedBytes = 227 * 1024;
@@ -40,7 +40,8 @@ struct KernelConfig {
   }
   // setmaxnreg acts on whole warpgroups.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int threads(bool with_copiers = false) const {
-    const int producers = consumer_registers > 0 || with_copiers ? 1 + kCopierWarps : kProducerWarps;
+    const int producers =
+        consumer_registers > 0 || with_copiers ? 1 + kCopierWarps : kProducerWarps;
     return consumers * kWarpgroupThreads + producers * kWarpThreads;
   }
   // Each quarter of an SM has 512 registers a lane for its warps, handed out in eights.

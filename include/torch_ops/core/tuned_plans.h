@@ -27,7 +27,8 @@ class TunedPlans {
   explicit TunedPlans(std::vector<TunedPlan> plans = {}) : plans_(std::move(plans)) {}
 
   // Null if nothing like this problem was measured on such a device.
-  [[nodiscard]] const Plan* find(const LinearProblem& problem, const DeviceDescription& device) const;
+  [[nodiscard]] const Plan* find(const LinearProblem& problem,
+                                 const DeviceDescription& device) const;
 
   [[nodiscard]] bool is_only_for_others(const DeviceDescription& device) const;
 

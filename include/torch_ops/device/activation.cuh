@@ -21,7 +21,9 @@ __device__ __forceinline__ float sigmoid_gated(float x, float exponent) {
 // x Phi(x) = relu(x) - |x| Phi(-|x|), and log2 Phi(-a) is nearly a parabola. The polynomial is a
 // minimax fit on [0, 8], weighted by the effect on the result. It keeps falling up to the clamp.
 __device__ __forceinline__ float gelu(float x) {
-  constexpr float kLogTail[] = {-3.86143427e-07F, 7.29128624e-06F, -2.07671328e-05F, -0.000567308336F, 0.00766489329F, -0.0529385917F, -0.459053785F, -1.15112484F, -0.999999583F};
+  constexpr float kLogTail[] = {-3.86143427e-07F, 7.29128624e-06F, -2.07671328e-05F,
+                                -0.000567308336F, 0.00766489329F,  -0.0529385917F,
+                                -0.459053785F,    -1.15112484F,    -0.999999583F};
   const float a = fminf(fabsf(x), 16.0F);
   float log_tail = kLogTail[0];
 #pragma unroll
@@ -29,20 +31,21 @@ __device__ __forceinline__ float gelu(float x) {
   return fmaf(-a, approximate_exp2(log_tail), relu(x));
 }
 
-// In place, on several values at once: they share one branch and hide each other's latency.
-template <int kCount>
-__device__ __forceinline__ void activate_all(Activation activation, float (&values)[kCount]) {
+// Calls body(function), unless there is no activation: one branch for all that the body does.
+template <class Body>
+__device__ __forceinline__ void with_activation(Activation activation, Body body) {
   constexpr float kMinusLog2E = -1.44269504F;
   constexpr float kLinear = kMinusLog2E * kGeluTanhScale;
   constexpr float kCubic = kLinear * kGeluTanhCubic;
+  if (activation == Activation::kNone) return;
   if (activation == Activation::kSilu) {
-    for (float& x : values) x = sigmoid_gated(x, kMinusLog2E * x);
+    body([](float x) { return sigmoid_gated(x, kMinusLog2E * x); });
   } else if (activation == Activation::kGelu) {
-    for (float& x : values) x = gelu(x);
+    body([](float x) { return gelu(x); });
   } else if (activation == Activation::kGeluTanh) {
-    for (float& x : values) x = sigmoid_gated(x, x * fmaf(x * x, kCubic, kLinear));
-  } else if (activation == Activation::kRelu) {
-    for (float& x : values) x = relu(x);
+    body([](float x) { return sigmoid_gated(x, x * fmaf(x * x, kCubic, kLinear)); });
+  } else {
+    body([](float x) { return relu(x); });
   }
 }
 

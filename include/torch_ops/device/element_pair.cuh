@@ -15,8 +15,7 @@ __device__ __forceinline__ std::uint32_t round_pair(float low, float high) {
   if constexpr (std::is_same_v<Element, __half>) {
     return cuda::std::bit_cast<std::uint32_t>(__half2_raw(__floats2half2_rn(low, high)));
   } else {
-    return cuda::std::bit_cast<std::uint32_t>(
-        __nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
+    return cuda::std::bit_cast<std::uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
   }
 }
 

@@ -39,12 +39,16 @@ __device__ __forceinline__ void load_matrices_transposed(SharedAddress row,
 
 // Writes zeros if not `from_exists`.
 template <int kBytes>
-__device__ __forceinline__ void copy_async(SharedAddress to, const void* from, bool from_exists = true) {
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* from,
+                                           bool from_exists = true) {
   const int bytes = from_exists ? kBytes : 0;
   if constexpr (kBytes == 16) {  // Only this size can bypass L1.
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(bytes) : "memory");
+    asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                 "n"(kBytes), "r"(bytes)
+                 : "memory");
   }
 }
 

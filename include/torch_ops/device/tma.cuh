@@ -60,10 +60,10 @@ __device__ __forceinline__ void publish_shared_writes() {
 }
 
 __device__ __forceinline__ void store(const CUtensorMap& map, int column, int row,
-                                      SharedAddress from, CachePolicy policy) {
+                                      SharedAddress from) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;" ::"l"(&map),
-      "r"(column), "r"(row), "r"(from), "l"(policy)
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+      "r"(column), "r"(row), "r"(from)
       : "memory");
 }
 

@@ -1,0 +1,49 @@
+# Every target installs what it lacks (scripts/environment.py) and builds first.
+PYTHON ?= python3
+
+BUILD_NEEDS := 'torch>=2.11' 'setuptools>=70.1' 'cmake>=3.25' 'pybind11>=2.12' ninja numpy tqdm
+TEST_NEEDS := hypothesis pytest
+LINT_NEEDS := clang-format==23.1.5 'clang-tidy>=21' ruff==0.17.8 mypy==2.5.0 types-setuptools types-tqdm \
+              matplotlib scipy
+
+# Puts a Python that has the build's needs and $(1) first on the PATH of the command that follows.
+using = python=$$($(PYTHON) scripts/environment.py $(BUILD_NEEDS) $(1)) && \
+        export PATH="$$(dirname "$$python"):$$PATH" &&
+PYTEST := "$$python" -m pytest $(if $(REQUIRE_GPU),--require-gpu)
+NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
+
+.PHONY: run build test bench sanitize lint format clean
+
+run: build
+	@$(call using) "$$python" -m bench.first_run
+
+build:
+	@$(call using) "$$python" setup.py -q build_ext --inplace
+
+# REQUIRE_GPU=1 fails the GPU tests that would be skipped.
+test: build
+	@$(call using) cmake --build build/cmake --target run_host_tests
+	@$(call using,$(TEST_NEEDS)) $(PYTEST) $(ARGS)
+
+bench: build
+	@$(call using,matplotlib) "$$python" -m bench.gemm $(ARGS)
+
+# Without PyTorch's caching, every tensor is an allocation of its own, whose ends memcheck knows.
+sanitize: build
+	@$(call using,$(TEST_NEEDS)) for tool in memcheck racecheck synccheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --kernel-name kns=torch_ops $(PYTEST) -q --require-gpu tests/test_sanitizer_tour.py || exit; \
+	done
+
+lint: build
+	@$(call using,$(LINT_NEEDS)) ruff check && ruff format --check && "$$python" -m mypy && \
+	  clang-format --dry-run --Werror $(NATIVE_SOURCES) && \
+	  printf '%s\n' $(filter %.cpp,$(NATIVE_SOURCES)) | \
+	    xargs -P "$$(nproc)" -n 1 clang-tidy --quiet -p build/cmake
+
+format:
+	@$(call using,$(LINT_NEEDS)) ruff check --fix-only -q && ruff format -q && \
+	  clang-format -i $(NATIVE_SOURCES)
+
+clean:
+	rm -rf build torch_ops/*.so torch_ops/_build_info.py

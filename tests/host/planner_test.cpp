@@ -1,0 +1,100 @@
+#include "torch_ops/core/planner.h"
+
+#include <gtest/gtest.h>
+
+#include "devices.h"
+#include "torch_ops/core/error.h"
+#include "torch_ops/core/sm90_geometry.h"
+#include "torch_ops/core/tuned_plans.h"
+
+namespace torch_ops {
+namespace {
+
+LinearProblem bf16(std::int64_t m, std::int64_t n, std::int64_t k) {
+  return LinearProblem::contiguous(m, n, k, DType::kBFloat16);
+}
+
+bool picks_cublaslt(const LinearProblem& problem, const DeviceDescription& device = h100()) {
+  return std::holds_alternative<CublasLtPlan>(choose_plan(problem, device).plan);
+}
+
+sm90::Geometry chosen_geometry(const LinearProblem& problem,
+                               const DeviceDescription& device = h100()) {
+  sm90::Geometry geometry{};
+  const Sm90Plan plan = std::get<Sm90Plan>(choose_plan(problem, device).plan);
+  EXPECT_EQ(sm90::lay_out(problem, device, plan, geometry), nullptr);
+  return geometry;
+}
+
+TEST(Planner, FillsTheGpuInOneWaveAtDecodeSizes) {
+  for (int m = 1; m <= 128; ++m) {
+    const TileScheduler tiles = chosen_geometry(bf16(m, 6144, 4096)).tiles;
+    EXPECT_GE(tiles.patches() * tiles.cluster.blocks(), 120) << m;
+    EXPECT_LE(tiles.patches(), h100().resident_clusters.at(tiles.cluster.blocks())) << m;
+    EXPECT_EQ(tiles.token_patches, 1) << "the weight must be read once, M = " << m;
+  }
+}
+
+TEST(Planner, SplitsKForARouterUnlessItMustBeBatchInvariant) {
+  LinearProblem router = bf16(16, 256, 7168);
+  EXPECT_GT(chosen_geometry(router).tiles.cluster.split_k, 1);
+  router.batch_invariant = true;
+  for (router.m = 1; router.m < 20000; router.m += 1 + router.m / 3) {
+    EXPECT_EQ(chosen_geometry(router).tiles.cluster.split_k, 1);
+  }
+}
+
+TEST(Planner, KeepsAPersistentGridWithinAPartition) {
+  LinearProblem problem = bf16(4096, 4096, 4096);
+  problem.batch_invariant = true;
+  const sm90::Geometry geometry = chosen_geometry(problem, h100_partition());
+  EXPECT_EQ(geometry.clusters * geometry.tiles.cluster.blocks(), 16);
+}
+
+TEST(Planner, LeavesToCublasLtWhatTheKernelCannotDo) {
+  EXPECT_EQ(choose_plan(bf16(8, 64, 64), a100()).reason, "the GPU is not a Hopper");
+  EXPECT_TRUE(picks_cublaslt(LinearProblem::contiguous(8, 64, 64, DType::kFloat32)));
+  EXPECT_TRUE(picks_cublaslt(bf16(8, 64, 0)));
+  EXPECT_TRUE(picks_cublaslt(bf16(std::int64_t{1} << 31, 8, 8)));
+}
+
+TEST(Planner, LeavesToCublasLtWhatItDoesFaster) {
+  LinearProblem transposed = bf16(8, 4096, 4096);
+  transposed.weight.transposed = true;
+  EXPECT_TRUE(picks_cublaslt(transposed));
+  LinearProblem awkward = bf16(1254, 384, 7168);
+  EXPECT_TRUE(picks_cublaslt(awkward));
+  awkward.activation = Activation::kSilu;
+  EXPECT_FALSE(picks_cublaslt(awkward));
+  EXPECT_FALSE(picks_cublaslt(bf16(1254, 385, 7168)));
+}
+
+TEST(Planner, NeverDropsBatchInvariance) {
+  LinearProblem problem = bf16(8, 4096, 4096);
+  problem.batch_invariant = problem.weight.transposed = true;
+  EXPECT_FALSE(picks_cublaslt(problem));
+  EXPECT_THROW(choose_plan(problem, a100()), Error);
+  EXPECT_NE(plan_obstacle(problem, h100(), CublasLtPlan{}), nullptr);
+}
+
+TEST(Planner, NeedsNoWorkspaceForAlignedInputsOfAnyN) {
+  for (const std::int64_t n : {8, 4099, 50257}) {
+    const sm90::Geometry geometry = chosen_geometry(bf16(16, n, 768));
+    EXPECT_EQ(geometry.repacked_x_bytes + geometry.repacked_weight_bytes, 0);
+  }
+}
+
+TEST(TunedPlans, ApplyToTheirRangeOnTheirGpu) {
+  const TunedPlans tuned({{"H100", 132, DType::kBFloat16, 64, 128, 9, 16, CublasLtPlan{}}});
+  for (int m = 1; m < 20; ++m) {
+    EXPECT_EQ(tuned.find(bf16(m, 64, 128), h100()) != nullptr, m >= 9 && m <= 16);
+  }
+  EXPECT_EQ(tuned.find(bf16(9, 128, 64), h100()), nullptr);
+  EXPECT_EQ(tuned.find(bf16(9, 64, 128), h100_partition()), nullptr);
+  EXPECT_FALSE(tuned.is_only_for_others(h100_partition()));
+  EXPECT_TRUE(tuned.is_only_for_others(a100()));
+  EXPECT_FALSE(TunedPlans().is_only_for_others(a100()));
+}
+
+}  // namespace
+}  // namespace torch_ops
