@@ -3,13 +3,16 @@ PYTHON ?= python3
 
 BUILD_NEEDS := 'torch>=2.11' 'setuptools>=70.1' 'cmake>=3.25' 'pybind11>=2.12' ninja numpy tqdm
 TEST_NEEDS := hypothesis pytest
-LINT_NEEDS := clang-format==23.1.5 'clang-tidy>=21' ruff==0.17.8 mypy==2.5.0 types-setuptools types-tqdm \
+LINT_NEEDS := clang-format==23.1.5 clang-tidy==23.1.7 ruff==0.17.8 mypy==2.5.0 types-setuptools types-tqdm \
               matplotlib scipy
 
+BASE_BIN := $(shell $(PYTHON) -c 'import os, sys; print(os.path.dirname(sys.executable))')
+
 # Puts a Python that has the build's needs and $(1) first on the PATH of the command that follows.
+# A .venv inherits packages, but their programs stay beside $(PYTHON).
 using = python=$$($(PYTHON) scripts/environment.py $(BUILD_NEEDS) $(1)) && \
-        export PATH="$$(dirname "$$python"):$$PATH" &&
-PYTEST := "$$python" -m pytest $(if $(REQUIRE_GPU),--require-gpu)
+        export PATH="$$(dirname "$$python"):$(BASE_BIN):$$PATH" &&
+PYTEST := "$$python" -m pytest $(if $(filter-out 0,$(REQUIRE_GPU)),--require-gpu)
 NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
 .PHONY: run build test bench sanitize lint format clean

@@ -57,11 +57,13 @@ def cmake_options() -> dict[str, object]:
         )
     targets = cuda_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
     return {
-        "Python_EXECUTABLE": sys.executable,
+        # The real one, so that a virtual environment on top of it is no reason to start afresh.
+        "Python_EXECUTABLE": Path(sys.executable).resolve(),
         "TORCH_OPS_NVCC": nvcc or "",
         "TORCH_OPS_PORTABLE_TARGETS": ";".join(targets),
         "TORCH_OPS_SM90": bool({"sm_90", "sm_90a"} & set(targets)),
         "TORCH_OPS_PYBIND11_INCLUDE_DIR": pybind11.get_include(),
+        "TORCH_OPS_STRICT_BUILD": os.environ.get("TORCH_OPS_STRICT_BUILD", "0") not in ("", "0"),
         "TORCH_OPS_TORCH_DIR": Path(torch.__file__).parent,
         "TORCH_OPS_TORCH_VERSION": torch.__version__,
         "TORCH_OPS_TORCH_HAS_CUDA": bool(torch.version.cuda),

@@ -26,9 +26,7 @@ def main() -> None:
         if error > gemm.TOLERANCE:
             sys.exit(f"That is above the limit of {gemm.TOLERANCE}.")
     if not on_gpu:
-        print(
-            "\nThe results are right. This was the CPU path, so it shows no speed: that takes a GPU."
-        )
+        print("\nThe results are right. This was the CPU path, so it shows no speed.")
         return
     cases = workloads.cross([(n, k)], batch_sizes)
     print(f"\n{report.table(gemm.measure(cases, torch.float16, ['torch', 'ours'], ['chained']))}")

@@ -20,10 +20,12 @@ if not __package__:  # Run as a file: the checkout holds bench and the built pac
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 import torch_ops
+import torch_ops._build_info as build
 from bench import report, timing, workloads
 from bench.contenders import CONTENDERS, Product
 from bench.report import Result
 from bench.workloads import Workload
+from torch_ops import _C
 from torch_ops.__main__ import weight_shape
 from torch_ops._timing import floor_us, random_weights
 
@@ -31,7 +33,7 @@ TOLERANCE = 1e-2
 
 
 def worst_error(result: Tensor, exact: Tensor) -> float:
-    """The largest error of any element: absolute or relative, whichever is less. NaN is infinite."""
+    """The largest error of any element, absolute or relative, whichever is less."""
     errors = (result - exact).abs_().div_(exact.abs().clamp_(min=1))
     return errors.nan_to_num_(torch.inf).max().item()
 
@@ -39,9 +41,13 @@ def worst_error(result: Tensor, exact: Tensor) -> float:
 def check(products: dict[str, Product], x: Tensor, weight: Tensor) -> None:
     exact = x.double() @ weight.double().T
     for name, product in products.items():
-        error = worst_error(product(x, weight), exact)
+        result = product(x, weight)
         # Peers may add partial sums in 16 bits. They only have to compute the same product.
-        if not error <= (TOLERANCE if name in ("ours", "own", "invariant") else 100 * TOLERANCE):
+        if name in ("ours", "own", "invariant"):
+            error = worst_error(result, exact)
+        else:
+            error = ((result - exact).norm() / exact.norm()).item()
+        if not error <= TOLERANCE:
             sys.exit(f"{name} is off by {error:.3g} for {[*x.shape]} by {[*weight.shape]}")
 
 
@@ -95,6 +101,7 @@ def parse_arguments() -> argparse.Namespace:
         default=["cublaslt"],
         help="who else races, beside torch and ours (default: cublaslt)",
     )
+    parser.add_argument("--tuned", action="store_true", help="use the tuning cache")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument(
         "--out", type=Path, default=Path("build/bench/gemm"), help="path without suffix"
@@ -107,7 +114,7 @@ def parse_arguments() -> argparse.Namespace:
     ):
         print("Leaving DeepGEMM out: it needs bfloat16 and an importable deep_gemm.")
         arguments.against.remove("deepgemm")
-    if not torch.cuda.is_available():
+    if not (build.CUDA_OPS and torch.cuda.is_available()):
         parser.exit(1, "The benchmark needs a CUDA device.\n")
     return arguments
 
@@ -119,6 +126,8 @@ def main() -> None:
         shapes = arguments.shapes or list(dict.fromkeys((case.n, case.k) for case in cases))
         cases = workloads.cross(shapes, arguments.m or [1, 8, 32, 128, 256, 1024, 4096])
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    if not arguments.tuned:
+        _C.use_tuned_plans([])
     torch.manual_seed(0)
     names = ["torch", "ours", *arguments.against]
     results = measure(
@@ -126,6 +135,7 @@ def main() -> None:
     )
 
     setting = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {arguments.dtype}"
+    setting += ", tuned" if arguments.tuned else ""
     rows = ",\n".join(
         json.dumps(
             vars(each)

@@ -4,6 +4,7 @@ python -m bench.sweep_plans build/sweep.json
 """
 
 import argparse
+import itertools
 import json
 import random
 from pathlib import Path
@@ -18,26 +19,16 @@ from torch_ops._tuner import PlanStopwatch
 
 # Beside the listed layers: other models' projections and tensor-parallel shards.
 OTHER_SHAPES = [
-    (64, 2048), (384, 7168), (512, 3072), (1024, 1024), (1024, 4096), (1280, 8192), (1536, 8960), (2560, 2560),
-    (3072, 768), (3584, 18944), (4096, 1024), (4608, 3584), (5120, 5120), (8192, 8192), (9216, 2304),
-    (12288, 4096), (17920, 1536), (22016, 4096), (49152, 2048),
+    (64, 2048), (384, 7168), (512, 3072), (1024, 1024), (1024, 4096), (1280, 8192), (1536, 8960),
+    (2560, 2560), (3072, 768), (3584, 18944), (4096, 1024), (4608, 3584), (5120, 5120),
+    (8192, 8192), (9216, 2304), (12288, 4096), (17920, 1536), (22016, 4096), (49152, 2048),
 ]  # fmt: skip
-M_BANDS = [
-    (1, 8),
-    (9, 32),
-    (33, 64),
-    (65, 100),
-    (101, 150),
-    (151, 200),
-    (201, 256),
-    (257, 600),
-    (601, 1500),
-    (1501, 5000),
-]
+M_BAND_EDGES = [0, 8, 32, 64, 100, 150, 200, 256, 600, 1500, 5000]
 
 
 def choose_workloads(draw: random.Random) -> dict[workloads.Shape, list[int]]:
-    chosen = {shape: [draw.randint(*band) for band in M_BANDS] for shape in OTHER_SHAPES}
+    bands = list(itertools.pairwise(M_BAND_EDGES))
+    chosen = {shape: [draw.randint(low + 1, high) for low, high in bands] for shape in OTHER_SHAPES}
     for shape in dict.fromkeys(each[:2] for each in workloads.LISTED):
         # The kernel works in groups of 8 tokens, so one M for each group will do.
         groups = {(each.m + 7) // 8: each.m for each in workloads.LISTED if each[:2] == shape}

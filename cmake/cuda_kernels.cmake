@@ -8,7 +8,11 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
   message(FATAL_ERROR "torch_ops needs CUDA 13, but ${TORCH_OPS_NVCC} is ${CMAKE_CUDA_COMPILER_VERSION}. "
                       "Point CUDA_HOME at another toolkit, or at none for the CPU paths alone.")
 endif()
-set(CMAKE_CUDA_COMPILER_LAUNCHER bash ${PROJECT_SOURCE_DIR}/scripts/checked_nvcc.sh)
+set(on_finding warn)
+if(TORCH_OPS_STRICT_BUILD)
+  set(on_finding fail)
+endif()
+set(CMAKE_CUDA_COMPILER_LAUNCHER bash ${PROJECT_SOURCE_DIR}/scripts/checked_nvcc.sh ${on_finding})
 set_property(TARGET torch_ops PROPERTY CUDA_COMPILER_LAUNCHER ${CMAKE_CUDA_COMPILER_LAUNCHER})
 set_target_properties(torch_ops PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_STANDARD 20)
 

@@ -6,6 +6,7 @@ installed into it.
 """
 
 import os
+import shutil
 import site
 import subprocess
 import sys
@@ -64,7 +65,11 @@ def main() -> None:
     elif missing(python, requirements) and Path(sys.prefix) != VENV:
         if VENV.exists() and not origin.exists() and any(VENV.iterdir()):
             sys.exit(f"{VENV} was not made by this script. Activate it or remove it.")
-        create_venv()
+        try:
+            create_venv()
+        except BaseException:
+            shutil.rmtree(VENV, ignore_errors=True)  # Half of one would pass for someone else's.
+            raise
         python = VENV / "bin/python"
     if absent := missing(python, requirements):
         print(f"Installing {' '.join(absent)} into {VENV}", file=sys.stderr)

@@ -71,7 +71,9 @@ def launched_kernels(function):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             function()
             torch.cuda.synchronize()
-    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert names, "the profiler saw no kernel"
+    return names
 
 
 def run_python(*arguments, succeeds=True, **environment):

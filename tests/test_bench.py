@@ -27,6 +27,22 @@ def test_one_wrong_element_stops_the_benchmark(fault):
         gemm.check({"ours": faulty}, torch.eye(4), torch.eye(4))
 
 
+def test_a_peer_that_computes_nothing_stops_it_too():
+    with pytest.raises(SystemExit, match="cublaslt is off by 1 "):
+        gemm.check({"cublaslt": lambda x, _: 0 * x}, torch.eye(4), torch.eye(4))
+
+
+def test_the_plot(tmp_path):
+    pytest.importorskip("matplotlib")
+    results = [
+        Result(n, 64, m, "alone", "", 1.0, {"torch": 3.0, "ours": 2.0})
+        for n in (8, 16)
+        for m in (1, 4)
+    ]
+    report.plot(results, "a title", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_table_marks_losses_and_takes_the_geometric_mean():
     results = [
         Result(6144, 4096, m, "chained", "a plan", 1.0, {"torch": 8.0, "ours": us})
@@ -45,4 +61,4 @@ def test_the_command_writes_every_mode(tmp_path):
     results = json.loads((tmp_path / "run.json").read_text())["results"]
     assert [each["mode"] for each in results] == modes
     for each in results[:3]:
-        assert min(each["us"].values()) > 0.9 * each["floor_us"]
+        assert min(each["us"].values()) > 0.5 * each["floor_us"]

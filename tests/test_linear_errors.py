@@ -22,6 +22,7 @@ MISTAKES = [
     ("weight", lambda w: w[0], "weight of shape [out, in], got [32]"),
     ("weight", lambda w: w.bfloat16(), "weight to have x's dtype float16, got bfloat16"),
     ("x", lambda x: x[0, 0], "x of shape [..., in], got a scalar"),
+    ("weight", lambda _: None, "expected a tensor as weight, got None"),
     ("x", lambda x: x.int(), "x to be float16, bfloat16, float32 or float64, got int32"),
     ("bias", lambda b: b[1:], "bias of shape [16], got [15]"),
     ("bias", lambda b: b.float(), "bias to have x's dtype float16, got float32"),
@@ -40,8 +41,10 @@ MISTAKES = [
 @pytest.mark.parametrize(("name", "spoil", "message"), MISTAKES, ids=[m[2] for m in MISTAKES])
 def test_a_mistake_is_named(good, name, spoil, message):
     arguments = good | {name: spoil(good.get(name))}
+    version = arguments["out"]._version
     with pytest.raises(RuntimeError, match=f"^linear: .*{re.escape(message)}"):
         linear(**arguments)
+    assert arguments["out"]._version == version
     assert good["out"].is_meta or arguments["out"].eq(1).all()
 
 
@@ -58,6 +61,14 @@ def test_a_tensor_on_another_device(good, name):
 def test_an_argument_of_the_wrong_type(good, name, value):
     with pytest.raises(RuntimeError, match=f"argument '{name}'"):
         linear(**good | {name: value})
+
+
+def test_an_inference_tensor_is_not_written_outside_inference_mode(good):
+    with torch.inference_mode():
+        out = good["out"].clone()
+    with pytest.raises(RuntimeError, match="out is an inference tensor"):
+        linear(**good | {"out": out})
+    assert out.is_meta or out.eq(1).all()
 
 
 def test_a_gpu_plan_on_the_cpu():

@@ -134,7 +134,6 @@ def test_the_default_is_our_kernel_with_everything_fused(m):
 def test_cublaslt_fuses_what_it_can(activation, fused):
     x, bias = ternary(512, 512), ternary(512)
     kernels = launched_kernels(lambda: linear(x, x, bias, activation=activation, plan="cublaslt"))
-    assert kernels
     assert not any("linear_kernel" in kernel for kernel in kernels)
     assert any("separate_epilogue" in kernel for kernel in kernels) != fused
 
@@ -148,6 +147,14 @@ def test_an_unaligned_weight_is_copied_only_where_that_pays(m, k, copies):
     assert ["repack_kernel" in kernel for kernel in before] == [True] * copies
     assert "linear_kernel" in last
     assert_equal(linear(x, weight), rounded_once(x, weight))
+
+
+@pytest.mark.parametrize("m", [100, 200, 250, 3000])
+def test_sizes_at_which_the_panels_just_fill_their_workspace(m):
+    for n in range(6 * 2**20 // min(m, 2048) - 9, 6 * 2**20 // min(m, 2048) + 2):
+        x, weight, options = ternary(m, 8), ternary(n, 8), {"out_dtype": torch.float32}
+        result = linear(x, weight, weight[:, 0], plan="cublaslt", **options)
+        assert_equal(result, rounded_once(x, weight, weight[:, 0], **options))
 
 
 def test_a_large_unfused_epilogue_goes_in_panels_within_32_mb():

@@ -16,7 +16,7 @@ from tests.oracle import (
     rounded_once,
     ternary,
 )
-from torch_ops import FixedGemm, linear
+from torch_ops import FixedGemm, linear, tuning
 
 
 def leaves(device, dtype, m=(2, 3), n=4, k=5):
@@ -87,6 +87,7 @@ def test_inference_mode(device):
 
 def test_autocast_gives_f_linears_dtype_and_fp32_gradients(device):
     tensors = leaves(device, torch.float32, n=16, k=32)
+    del tensors["residual"]
     for low in (torch.bfloat16, torch.float16):
         with torch.autocast(device, low):
             result = linear(**tensors)
@@ -98,6 +99,21 @@ def test_autocast_gives_f_linears_dtype_and_fp32_gradients(device):
         )
         gradients = torch.autograd.grad(result.sum(), [*tensors.values()])
         assert {gradient.dtype for gradient in gradients} == {torch.float32}
+
+
+def test_autocast_keeps_an_fp32_residual_stream(device):
+    x, residual = torch.zeros(2, 8, device=device), torch.full((2, 2), 1001.5, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        for stream in (residual, residual.half(), residual.bfloat16()):
+            assert_equal(linear(x, x, residual=stream), F.linear(x, x) + stream)
+
+
+def test_explain_follows_autocast(device):
+    x = torch.ones(8, 512, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        under_autocast = tuning.explain(x.bfloat16(), x), tuning.plans(x, x)
+    x = x.bfloat16()
+    assert under_autocast == (tuning.explain(x, x), tuning.plans(x, x))
 
 
 @pytest.mark.parametrize(
@@ -154,8 +170,7 @@ def test_compiled_training_and_compiled_out(device):
 
     A, B = ternary(64, 6, device=device).t(), ternary(16, 64, device=device)
     C = nan_like(ternary(6, 16, device=device))
-    gemm = FixedGemm(16, 64, torch.bfloat16)
-    result = torch.compile(lambda: gemm(A, B, C), fullgraph=True)()
+    result = torch.compile(lambda: FixedGemm(16, 64, torch.bfloat16)(A, B, C), fullgraph=True)()
     assert result.data_ptr() == C.data_ptr()
     assert_equal(C, rounded_once(A, B))
 

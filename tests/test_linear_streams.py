@@ -189,6 +189,7 @@ def test_plans_fit_the_sms_of_a_green_context():
         assert tuning.explain(x[:8], weight).plan != whole_plan
         for rows, columns in [(8, 4096), (300, 4096), (8, 8)]:
             assert_exact(x[:rows], weight[:columns])
+            assert_exact(x[:rows], weight[:columns], plan="cublaslt")
         assert_equal(linear(noise, weight, batch_invariant=True), invariant)
 
 

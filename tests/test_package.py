@@ -1,9 +1,9 @@
 """Building, importing and the command line."""
 
 import json
-import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ import torch
 import setup
 import torch_ops
 import torch_ops._build_info as build
+from scripts import environment
 from tests.oracle import ROOT, run_python
 from torch_ops import _compatibility
 
@@ -74,6 +75,18 @@ def test_a_bad_torch_cuda_arch_list():
         setup.cuda_targets("sm90")
 
 
+def test_set_up_uses_a_python_that_has_everything_as_it_is(tmp_path):
+    (tmp_path / "scripts").mkdir()
+    script = shutil.copy(ROOT / "scripts/environment.py", tmp_path / "scripts")
+    assert run_python(script, "torch>=2.11", "pytest").stdout.strip() == sys.executable
+    assert not (tmp_path / ".venv").exists()
+
+
+def test_set_up_finds_what_is_absent_or_too_old():
+    requirements = ["torch>=2.11", "torch>=99", "pytest==0.1", "no-such-package"]
+    assert environment.missing(sys.executable, requirements) == requirements[1:]
+
+
 KERNELS = {
     "clean": "__global__ void f(float* p) { *p = 1; }",
     "spilling": """
@@ -101,9 +114,8 @@ def test_a_strict_build_refuses_spills_and_serialised_wgmma(tmp_path, kernel):
     (tmp_path / "k.cu").write_text(KERNELS[kernel])
     nvcc = ["nvcc", "-cubin", "-gencode=arch=compute_90a,code=sm_90a", "k.cu"]
     result = subprocess.run(
-        ["bash", ROOT / "scripts/checked_nvcc.sh", *nvcc],
+        ["bash", ROOT / "scripts/checked_nvcc.sh", "fail", *nvcc],
         cwd=tmp_path,
-        env=os.environ | {"TORCH_OPS_STRICT_BUILD": "1"},
         capture_output=True,
         text=True,
     )

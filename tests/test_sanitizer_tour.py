@@ -8,7 +8,7 @@ import torch
 
 from tests.oracle import assert_equal, rounded_once, ternary
 from tests.test_linear_plans import epilogues, name
-from torch_ops import _C, linear
+from torch_ops import _C, linear, tuning
 
 pytestmark = pytest.mark.hopper
 
@@ -34,3 +34,18 @@ def test_stop(index, stop):
     x, weight = ternary(m, k, dtype=dtype), ternary(n, k, dtype=dtype)
     for options in epilogues(m, n, dtype):
         assert_equal(linear(x, weight, plan=plan, **options), rounded_once(x, weight, **options))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 6144, 1024), (32, 4096, 1024), (100, 4096, 1024), (8, 128, 2048), (60, 256, 7168)],
+    ids=str,
+)
+def test_the_planners_favourites(shape):
+    m, n, k = shape
+    x, weight = ternary(m, k), ternary(n, k)
+    plans = tuning.plans(x, weight)
+    # The best of each kind: by the stage's K, the cluster, the split and the share of the SM.
+    kinds = {plan.split("x", 2)[2]: plan for plan in reversed(plans[:12])}
+    for plan in kinds.values():
+        assert_equal(linear(x, weight, plan=plan), rounded_once(x, weight), plan)

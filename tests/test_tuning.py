@@ -49,6 +49,53 @@ def test_bad_requests(arguments, message):
         tuning.tune(**arguments)
 
 
+class ScriptedStopwatch:
+    """Plans take the given times, and the planner would choose the first, or by M if `fickle`."""
+
+    n, k, dtype = 64, 64, torch.float16
+
+    def __init__(self, times, fickle=False):
+        self.times, self.fickle = times, fickle
+
+    def inputs(self, m):
+        return m
+
+    def plans(self, m):
+        return [*self.times]
+
+    def can_run(self, m, plan):
+        return plan != "sm90_illegal"
+
+    def untuned_plan(self, m):
+        return [*self.times][self.fickle and m % 2]
+
+    def time_us(self, m, plans, rounds):
+        return {plan: self.times[plan] for plan in plans}
+
+
+@pytest.mark.parametrize(
+    ("times", "fickle", "winner"),
+    [
+        (
+            {"sm90_a": 10, "sm90_b": 12, "sm90_c": 9, "sm90_d": 11, "sm90_illegal": 1},
+            False,
+            "sm90_c",
+        ),
+        ({"sm90_a": 10, "sm90_b": 9.9}, False, "sm90_a"),
+        ({"sm90_a": 10, "sm90_b": 9.9}, True, None),
+        ({"sm90_a": 10, "sm90_b": 10, "sm90_c": 8}, True, "sm90_c"),
+    ],
+)
+def test_the_fastest_plan_wins_if_it_is_clearly_faster(times, fickle, winner):
+    assert _tuner._tune_range(ScriptedStopwatch(times, fickle), 257, 320).plan == winner
+
+
+def test_a_models_layers_are_tuned_once_each_in_the_dtype_that_they_will_run_in():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(4, 8))
+    assert _tuner._layers_of(model, None) == [(8, 4, torch.float32)]
+    assert _tuner._layers_of(model, torch.float16) == [(8, 4, torch.float16)]
+
+
 def test_the_command_says_when_there_is_no_gpu():
     result = run_python("-m", "torch_ops", "tune", succeeds=False, CUDA_VISIBLE_DEVICES="")
     assert result.stderr.strip().startswith("tune: needs a CUDA device")

@@ -70,7 +70,7 @@ UNUSABLE = {
     "unknown dtype": (FORMAT_1.replace("bfloat16", "int4"), "int4"),
     "unknown plan": (FORMAT_1.replace(PLAN, "fastest"), "got 'fastest'"),
     "oversized": (FORMAT_1 + " " * cache.MAX_FILE_BYTES, "16 MiB"),
-    "another GPU's": (FORMAT_1.replace("H100 80GB HBM3", "H200"), "another GPU, NVIDIA H200"),
+    "another GPU's": (FORMAT_1.replace("H100 80GB HBM3", "H200"), "it describes NVIDIA H200"),
     "newer": (FORMAT_1.replace('"format_version": 1', '"format_version": 2'), "newer torch_ops"),
 }
 

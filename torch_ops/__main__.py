@@ -41,7 +41,8 @@ def print_info() -> None:
         obstacle = device.sm90_obstacle
         tuned = _tuning_cache.active_entries(_tuning_cache.Gpu(device.name, device.sm_count))
         print(
-            f"cuda:{index}     {device.name}, sm_{device.compute_capability}, {device.sm_count} SMs; "
+            f"cuda:{index}     {device.name}, sm_{device.compute_capability}, "
+            f"{device.sm_count} SMs; "
             f"{f'cuBLASLt only, as {obstacle}' if obstacle else 'the Hopper kernel runs'}; "
             f"{len(tuned)} tuned plans"
         )
@@ -60,21 +61,27 @@ def main() -> None:
         metavar="NxK",
         help="weight shapes (default: 6144x4096)",
     )
-    tune.add_argument("--dtype", choices=[*_C.DType.__members__], default="bfloat16")
+    tune.add_argument(
+        "--dtype", nargs="+", choices=[*_C.DType.__members__], default=["bfloat16", "float16"]
+    )
     tune.add_argument("--m", nargs="+", type=int, help="batch sizes (default: all up to 8192)")
     arguments = parser.parse_args()
     if arguments.command == "info":
         print_info()
         return
     try:
-        entries = torch_ops.tuning.tune(
-            arguments.shapes, dtype=getattr(torch, arguments.dtype), batch_sizes=arguments.m
-        )
+        entries = [
+            entry
+            for name in arguments.dtype
+            for entry in torch_ops.tuning.tune(
+                arguments.shapes, dtype=getattr(torch, name), batch_sizes=arguments.m
+            )
+        ]
     except (ValueError, RuntimeError) as error:
         parser.exit(1, f"{error}\n")
     for entry in entries:
         plan = entry.plan or "the planner's choice"
-        print(f"{entry.n} x {entry.k}, M = {entry.m_min}..{entry.m_max}: {plan}")
+        print(f"{entry.dtype} {entry.n} x {entry.k}, M = {entry.m_min}..{entry.m_max}: {plan}")
 
 
 if __name__ == "__main__":

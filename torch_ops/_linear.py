@@ -1,6 +1,6 @@
 """The linear layer."""
 
-from dataclasses import dataclass
+import operator
 from typing import Literal
 
 import torch
@@ -48,21 +48,24 @@ def linear(
     return out
 
 
-@dataclass(frozen=True)
 class FixedGemm:
     """``C = A @ B.T`` for ``A[M, k]`` and ``B[n, k]`` of one dtype, refusing anything else."""
 
-    n: int
-    k: int
-    dtype: torch.dtype = torch.float16
-    plan: str | None = None
+    def __init__(
+        self, n: int, k: int, dtype: torch.dtype = torch.float16, plan: str | None = None
+    ) -> None:
+        self.n, self.k, self.dtype, self.plan = operator.index(n), operator.index(k), dtype, plan
+        if self.n < 0 or self.k < 0:
+            raise ValueError(f"FixedGemm: expected sizes >= 0, got n={n}, k={k}")
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"FixedGemm: expected a torch.dtype, got {dtype!r}")
+        if not is_dynamo_compiling():
+            # The op's own checks know the dtypes and the plans' names.
+            empty = torch.empty(0, 0, dtype=dtype, device="meta")
+            linear(empty, empty, plan=plan)
 
-    def __post_init__(self) -> None:
-        if not all(isinstance(size, int) and size >= 0 for size in (self.n, self.k)):
-            raise ValueError(f"FixedGemm: expected sizes >= 0, got n={self.n!r}, k={self.k!r}")
-        # The op's own checks know the dtypes and the plans' names.
-        empty = torch.empty(0, 0, dtype=self.dtype, device="meta")
-        linear(empty, empty, plan=self.plan)
+    def __repr__(self) -> str:
+        return f"FixedGemm({self.n}, {self.k}, {self.dtype}, plan={self.plan!r})"
 
     def __call__(self, A: Tensor, B: Tensor, C: Tensor | None = None) -> Tensor:
         """Returns ``C[M, n]``, which is filled if it is given."""

@@ -1,7 +1,8 @@
 """Finds the fastest plans by measuring them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import numbers
+from collections.abc import Iterable, Iterator, Sequence, Sized
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ def m_ranges() -> Iterator[tuple[int, int]]:
 def tune(
     model_or_shapes: torch.nn.Module | Iterable[Sequence[int]],
     *,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = None,
     batch_sizes: Iterable[int] | None = None,
     progress: bool = True,
 ) -> list[Entry]:
@@ -39,7 +40,7 @@ def tune(
 
     Args:
         model_or_shapes: A model, whose ``nn.Linear`` layers count, or ``(N, K)`` pairs.
-        dtype: For the pairs. A model's layers bring their own.
+        dtype: What the layers will run in. The default is a model's own, or bfloat16 for pairs.
         batch_sizes: Tune only the ranges of M that hold these. The default is all up to 8192.
         progress: Show a progress bar.
 
@@ -153,12 +154,14 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def _is_size(value: object) -> bool:
-    return isinstance(value, int) and 0 < value <= 2**30
+    return isinstance(value, numbers.Integral) and 0 < int(value) <= 2**30
 
 
 def _layers_of(
-    source: torch.nn.Module | Iterable[Sequence[int]], dtype: torch.dtype
+    source: torch.nn.Module | Iterable[Sequence[int]], dtype: torch.dtype | None
 ) -> list[Layer]:
+    if dtype and _name_of(dtype) not in _C.DType.__members__:
+        raise ValueError(f"tune: expected a dtype of {[*_C.DType.__members__]}, got {dtype}")
     layers: list[Layer] = []
     if isinstance(source, torch.nn.Module):
         for module in source.modules():
@@ -167,14 +170,14 @@ def _layers_of(
                 and module.in_features * module.out_features > 0
                 and _name_of(module.weight.dtype) in _C.DType.__members__
             ):
-                layers.append((module.out_features, module.in_features, module.weight.dtype))
+                layers.append(
+                    (module.out_features, module.in_features, dtype or module.weight.dtype)
+                )
     else:
-        if _name_of(dtype) not in _C.DType.__members__:
-            raise ValueError(f"tune: expected a dtype of {[*_C.DType.__members__]}, got {dtype}")
         for shape in source:
-            if not (isinstance(shape, Sequence) and len(shape) == 2 and all(map(_is_size, shape))):
+            if not (isinstance(shape, Sized) and len(shape) == 2 and all(map(_is_size, shape))):
                 raise ValueError(f"tune: expected (N, K) pairs of positive sizes, got {shape!r}")
-            layers.append((shape[0], shape[1], dtype))
+            layers.append((int(shape[0]), int(shape[1]), dtype or torch.bfloat16))
     if not layers:
         raise ValueError("tune: found no linear layer to tune")
     return list(dict.fromkeys(layers))

@@ -65,7 +65,7 @@ _warned_about: set[Path] = set()
 
 def cache_directory() -> Path:
     if directory := os.environ.get("TORCH_OPS_CACHE_DIR"):
-        return Path(directory)
+        return Path(os.path.expanduser(directory))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torch_ops"
 
 
@@ -81,7 +81,7 @@ def read(path: Path) -> tuple[Gpu, list[Entry]]:
     except (ValueError, TypeError, RuntimeError) as error:
         raise UnusableCacheError(f"it is damaged: {error}") from error
     if gpu.file_name != path.name:
-        raise UnusableCacheError(f"it is for another GPU, {gpu.name} with {gpu.sm_count} SMs")
+        raise UnusableCacheError(f"it describes {gpu.name}, whose file is named {gpu.file_name}")
     return gpu, entries
 
 

@@ -116,7 +116,7 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearProblem& problem,
       return;
     ranked.push_back({plan, sm90::CostModel{}.estimate_us(device, geometry)});
   });
-  std::ranges::stable_sort(ranked, {}, &RankedPlan::estimate_us);
+  std::ranges::sort(ranked, {}, &RankedPlan::estimate_us);
   return ranked;
 }
 

@@ -38,7 +38,8 @@ class FusedLauncher final : public LinearLauncher {
 // rounded once. The output is done in panels to keep that workspace bounded.
 class StagedLauncher final : public LinearLauncher {
  public:
-  explicit StagedLauncher(const LinearProblem& problem) : problem_(problem) {
+  StagedLauncher(const LinearProblem& problem, const DeviceDescription& device)
+      : problem_(problem) {
     if (problem.m == 0 || problem.n == 0) return;
     // A cut falls on a multiple of 256, which keeps every operand's alignment.
     const DType sum_dtype = accumulator_dtype(problem.dtype);
@@ -46,14 +47,14 @@ class StagedLauncher final : public LinearLauncher {
     const auto cut = [](std::int64_t extent, std::int64_t most) {
       return extent <= most ? extent : most / 256 * 256;
     };
-    panel_n_ = cut(problem.n, capacity / std::min<std::int64_t>(problem.m, 2048));
+    panel_n_ = cut(problem.n, capacity / std::min<std::int64_t>(problem.m, 2048) / 8 * 8);
     sums_stride_ = round_up(panel_n_, 8);
     panel_m_ = cut(problem.m, capacity / sums_stride_);
     if (problem.k == 0) return;
     sums_bytes_ = round_up(panel_m_ * sums_stride_ * size_bytes(sum_dtype), 256);
     for (const std::int64_t m : {panel_m_, problem.m % panel_m_}) {
       for (const std::int64_t n : {panel_n_, problem.n % panel_n_}) {
-        if (m > 0 && n > 0) add_matmul(m, n);
+        if (m > 0 && n > 0) add_matmul(m, n, device);
       }
     }
   }
@@ -83,7 +84,7 @@ class StagedLauncher final : public LinearLauncher {
  private:
   static constexpr std::int64_t kSumsBytes = 24 << 20;
 
-  void add_matmul(std::int64_t m, std::int64_t n) {
+  void add_matmul(std::int64_t m, std::int64_t n, const DeviceDescription& device) {
     LinearProblem plain = problem_;
     plain.m = m;
     plain.n = n;
@@ -91,7 +92,7 @@ class StagedLauncher final : public LinearLauncher {
     plain.bias = plain.residual = {};
     plain.out_dtype = accumulator_dtype(plain.dtype);
     plain.out = MatrixLayout::of(nullptr, sums_stride_, plain.out_dtype);
-    Matmul matmul(plain, kWorkspaceBytes - kSumsBytes);
+    Matmul matmul(plain, device, kWorkspaceBytes - kSumsBytes);
     require(matmul.select({}), "cuBLASLt has no algorithm for it");
     scratch_bytes_ = std::max(scratch_bytes_, matmul.workspace_bytes());
     matmuls_.emplace(std::pair(m, n), matmul);
@@ -126,18 +127,20 @@ class StagedLauncher final : public LinearLauncher {
 }  // namespace
 
 std::unique_ptr<const LinearLauncher> make_launcher(const LinearProblem& problem,
+                                                    const DeviceDescription& device,
                                                     const CublasLtPlan& plan) {
   if (fits_one_call(problem)) {
-    Matmul matmul(problem, kWorkspaceBytes);
+    Matmul matmul(problem, device, kWorkspaceBytes);
     if (matmul.select(plan)) return std::make_unique<FusedLauncher>(matmul);
   }
   require(!plan.algorithm, "cuBLASLt does not accept that algorithm for these operands");
-  return std::make_unique<StagedLauncher>(problem);
+  return std::make_unique<StagedLauncher>(problem, device);
 }
 
-std::vector<CublasLtPlan> named_plans(const LinearProblem& problem) {
+std::vector<CublasLtPlan> named_plans(const LinearProblem& problem,
+                                      const DeviceDescription& device) {
   if (!fits_one_call(problem)) return {};
-  Matmul matmul(problem, kWorkspaceBytes);
+  Matmul matmul(problem, device, kWorkspaceBytes);
   std::vector<CublasLtPlan> plans = matmul.suggestions();
   std::erase_if(plans, [&](const CublasLtPlan& plan) { return !matmul.select(plan); });
   return plans;

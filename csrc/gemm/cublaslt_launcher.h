@@ -9,9 +9,11 @@
 namespace torch_ops::cublaslt {
 
 std::unique_ptr<const LinearLauncher> make_launcher(const LinearProblem& problem,
+                                                    const DeviceDescription& device,
                                                     const CublasLtPlan& plan);
 
 // The algorithms that can be asked for by name: there are some where one call does it all.
-std::vector<CublasLtPlan> named_plans(const LinearProblem& problem);
+std::vector<CublasLtPlan> named_plans(const LinearProblem& problem,
+                                      const DeviceDescription& device);
 
 }  // namespace torch_ops::cublaslt

@@ -84,7 +84,8 @@ cublasLtEpilogue_t epilogue(const LinearProblem& problem) {
 template <class Value>
 void set(cublasLtMatmulDescOpaque_t& operation, cublasLtMatmulDescAttributes_t attribute,
          Value value) {
-  check(cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof(value)),
+  check(cublasLtMatmulDescSetAttribute(&operation, attribute, static_cast<const void*>(&value),
+                                       sizeof(value)),
         "describe the product");
 }
 
@@ -119,7 +120,8 @@ bool can_fuse(const LinearProblem& problem) {
          (problem.activation == Activation::kGeluTanh && size_bytes(problem.out_dtype) == 2);
 }
 
-Matmul::Matmul(const LinearProblem& problem, std::size_t max_workspace_bytes)
+Matmul::Matmul(const LinearProblem& problem, const DeviceDescription& device,
+               std::size_t max_workspace_bytes)
     : problem_(problem),
       max_workspace_bytes_(max_workspace_bytes),
       handle_(handle_for_current_device()) {
@@ -130,6 +132,7 @@ Matmul::Matmul(const LinearProblem& problem, std::size_t max_workspace_bytes)
       problem.weight.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
   set(operation_, CUBLASLT_MATMUL_DESC_TRANSB, problem.x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue(problem));
+  if (device.is_partition) set(operation_, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, device.sm_count);
   describe(weight_, problem.dtype, problem.n, problem.k, problem.weight);
   describe(x_, problem.dtype, problem.m, problem.k, problem.x);
   describe(residual_, problem.out_dtype, problem.m, problem.n, addend_layout(problem));

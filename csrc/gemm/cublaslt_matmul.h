@@ -15,7 +15,8 @@ bool can_fuse(const LinearProblem& problem);
 class Matmul {
  public:
   // The problem must be one that can_fuse. Launching needs an algorithm to be selected first.
-  Matmul(const LinearProblem& problem, std::size_t max_workspace_bytes);
+  Matmul(const LinearProblem& problem, const DeviceDescription& device,
+         std::size_t max_workspace_bytes);
 
   // The algorithms that cuBLASLt suggests, its favourite first.
   [[nodiscard]] std::vector<CublasLtPlan> suggestions() const;

@@ -31,6 +31,7 @@ DeviceDescription query(int device, int partition_sms, cudaStream_t stream) {
   description.name = properties.name;
   description.compute_capability = 10 * properties.major + properties.minor;
   description.sm_count = partition_sms > 0 ? partition_sms : properties.multiProcessorCount;
+  description.is_partition = partition_sms > 0;
   description.sm90_obstacle = sm90_obstacle(description.compute_capability);
   if (description.sm90_obstacle.empty()) {
     description.resident_clusters[1] = description.sm_count;

@@ -34,7 +34,7 @@ PreparedLinear prepare_choice(const Request& request, PlanChoice choice) {
     if (const char* why = plan_obstacle(request.problem, *request.device, choice.plan)) fail(why);
     const auto* own = std::get_if<Sm90Plan>(&choice.plan);
     auto launcher = own != nullptr ? sm90::make_launcher(request.problem, *request.device, *own)
-                                   : cublaslt::make_launcher(request.problem,
+                                   : cublaslt::make_launcher(request.problem, *request.device,
                                                              std::get<CublasLtPlan>(choice.plan));
     return {std::move(choice), std::move(launcher)};
   } catch (const Error& error) {
@@ -107,7 +107,8 @@ std::vector<Plan> linear_plans(const LinearProblem& problem, cudaStream_t stream
   for (const RankedPlan& ranked : rank_sm90_plans(problem, device)) plans.emplace_back(ranked.plan);
   if (plan_obstacle(problem, device, CublasLtPlan{}) == nullptr) {
     plans.emplace_back(CublasLtPlan{});
-    for (const CublasLtPlan& plan : cublaslt::named_plans(problem)) plans.emplace_back(plan);
+    for (const CublasLtPlan& plan : cublaslt::named_plans(problem, device))
+      plans.emplace_back(plan);
   }
   return plans;
 }

@@ -6,6 +6,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "ops/linear.h"
+#include "ops/linear_autocast.h"
 #include "ops/linear_cuda.h"
 
 namespace torch_ops::ops {
@@ -76,27 +77,30 @@ constexpr bool kWithCuda = true;
 constexpr bool kWithCuda = false;
 #endif
 
-void check_plannable(const LinearCall& call) {
-  call.check();
-  if (call.x.is_cpu()) call.check_cpu_plan();
+// Asks a question about the call that would reach the device's implementation.
+template <class OnCuda, class Answer>
+Answer ask(const LinearCall& call, [[maybe_unused]] OnCuda on_cuda, Answer on_cpu) {
   TORCH_CHECK(call.x.is_cpu() || (kWithCuda && call.x.is_cuda()),
               "linear: this build has no plans for x's device ", call.x.device());
+  const AutocastCall cast(call, call.x.device().type());
+  cast.get().check();
+  if constexpr (kWithCuda) {
+    if (call.x.is_cuda()) return on_cuda(cast.get());
+  }
+  call.check_cpu_plan();
+  return on_cpu;
 }
 
 std::vector<std::string> plan_names(const LinearCall& call) {
-  check_plannable(call);
-  if constexpr (kWithCuda) {
-    if (call.x.is_cuda()) return cuda_plan_names(call);
-  }
-  return {std::string(kCpuPlan)};
+  return ask(
+      call, [](const auto& cast) { return cuda_plan_names(cast); },
+      std::vector{std::string(kCpuPlan)});
 }
 
 LinearExplanation explain(const LinearCall& call) {
-  check_plannable(call);
-  if constexpr (kWithCuda) {
-    if (call.x.is_cuda()) return explain_cuda(call);
-  }
-  return {std::string(kCpuPlan), "the tensors are on the CPU"};
+  return ask(
+      call, [](const auto& cast) { return explain_cuda(cast); },
+      LinearExplanation{std::string(kCpuPlan), "the tensors are on the CPU"});
 }
 
 }  // namespace

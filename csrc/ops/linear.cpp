@@ -85,6 +85,8 @@ Activation LinearCall::parsed_activation() const {
 }
 
 void LinearCall::check(const Tensor* out) const {
+  TORCH_CHECK(x.defined() && weight.defined(), "linear: expected a tensor as ",
+              x.defined() ? "weight" : "x", ", got None");
   TORCH_CHECK(x.dim() >= 1, "linear: expected x of shape [..., in], got a scalar");
   TORCH_CHECK(weight.dim() == 2, "linear: expected weight of shape [out, in], got ",
               weight.sym_sizes());

@@ -1,29 +1,46 @@
-// Under autocast, linear runs in F.linear's dtype. As in PyTorch, the out= form is left alone.
+// Under autocast, linear has the dtype of F.linear(x, weight, bias) + residual. As in PyTorch, the
+// out= form is left alone.
+#include "ops/linear_autocast.h"
+
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
-#include "ops/linear.h"
-
 namespace torch_ops::ops {
+
+AutocastCall::AutocastCall(const LinearCall& call, c10::DeviceType device)
+    : x_(call.x),
+      weight_(call.weight),
+      bias_(call.bias),
+      residual_(call.residual),
+      call_{x_,
+            weight_,
+            bias_,
+            call.activation,
+            residual_,
+            call.out_dtype,
+            call.batch_invariant,
+            call.plan} {
+  if (!at::autocast::is_autocast_enabled(device)) return;
+  const at::ScalarType low = at::autocast::get_autocast_dtype(device);
+  x_ = at::autocast::cached_cast(low, x_, device);
+  weight_ = at::autocast::cached_cast(low, weight_, device);
+  bias_ = at::autocast::cached_cast(low, bias_, device);
+  // A model's fp32 residual stream must stay one.
+  if (!call.out_dtype && call.has_residual() && at::autocast::is_eligible(*residual_, device) &&
+      residual_->scalar_type() != low) {
+    call_.out_dtype = at::kFloat;
+  }
+  residual_ = at::autocast::cached_cast(call_.out_dtype.value_or(low), residual_, device);
+}
+
 namespace {
 
 template <c10::DeviceType kDevice>
 Tensor linear_autocast(const LinearCall& call) {
+  const AutocastCall cast(call, kDevice);
   const c10::impl::ExcludeDispatchKeyGuard below(
       at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  const auto cast = [](const auto& tensor, at::ScalarType dtype) {
-    return at::autocast::cached_cast(dtype, tensor, kDevice);
-  };
-  const at::ScalarType low = at::autocast::get_autocast_dtype(kDevice);
-  return LinearCall{cast(call.x, low),
-                    cast(call.weight, low),
-                    cast(call.bias, low),
-                    call.activation,
-                    cast(call.residual, call.out_dtype.value_or(low)),
-                    call.out_dtype,
-                    call.batch_invariant,
-                    call.plan}
-      .dispatch();
+  return cast.get().dispatch();
 }
 
 }  // namespace

@@ -120,10 +120,11 @@ void linear_out_autograd(const LinearCall& call, const Tensor& out) {
 }
 
 void linear_out_counting_the_write(const LinearCall& call, const Tensor& out) {
-  // First, since it refuses an inference tensor, which must then stay untouched.
-  torch::autograd::impl::bump_version(out);
+  TORCH_CHECK(!out.is_inference() || c10::InferenceMode::is_enabled(),
+              "linear: out is an inference tensor, which can be written only in inference mode");
   const at::AutoDispatchBelowADInplaceOrView below;
   call.dispatch_out(out);
+  torch::autograd::impl::bump_version(out);
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ struct DeviceDescription {
   std::array<int, kMaxClusterBlocks + 1> resident_clusters{};
   // Why the Hopper kernels cannot run here; empty if they can.
   std::string sm90_obstacle;
+  bool is_partition = false;
 };
 
 }  // namespace torch_ops
