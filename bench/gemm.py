@@ -79,6 +79,8 @@ def measure_one(
         return lambda index: product(x, weights[index % len(weights)])
 
     calls = {name: call_of(product) for name, product in products.items()}
+    if case.m > 256:
+        rounds *= 3  # At the power limit the clock swings by a tenth within a race.
     plan = torch_ops.tuning.explain(x, weights[0]).plan
     return [
         Result(*case, mode, plan, floor, timing.MODES[mode](calls, count, rounds)) for mode in modes

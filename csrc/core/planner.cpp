@@ -57,9 +57,12 @@ void for_each_candidate(const LinearProblem& problem, const DeviceDescription& d
           problem, cluster, token_patches, resident_clusters, [&](int rows, auto waves) {
             // Splitting K and narrow tiles both serve to fill one wave.
             if (waves > 1 && (cluster.split_k > 1 || (token_patches > 1 && tokens < 96))) return;
+            // Over many waves of wide tiles, a large ring beats a second block on the SM.
+            const bool may_share_sm = waves <= 2 || token_patches == 1;
             for (const int stage_k : {64, 128, 256, 512}) {
               for (const bool half_sm : {false, true}) {
-                visit(Sm90Plan{rows, tokens, stage_k, cluster, half_sm});
+                if (may_share_sm || !half_sm)
+                  visit(Sm90Plan{rows, tokens, stage_k, cluster, half_sm});
               }
             }
           });

@@ -39,6 +39,12 @@ struct Block {
   }
   __device__ __forceinline__ BoxRange boxes() const { return params.tiles.boxes(place()); }
 
+  // Whether threads bring the weight. Producers that gave their registers away cannot.
+  template <class V>
+  __device__ __forceinline__ bool copies_weight() const {
+    return V::kConsumerRegisters == 0 && params.unaligned_weight.piece_bytes > 0;
+  }
+
   // The first of the blocks that fill each other's rings.
   __device__ __forceinline__ int group_rank() const {
     return cluster::rank() & -params.tiles.cluster.group_blocks();

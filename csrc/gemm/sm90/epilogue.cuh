@@ -22,7 +22,7 @@ class Epilogue {
       const Tile part = slab_of<V>(tile, consumer(), slab);
       if (part.rows == 0) continue;
       if (params_.bias != nullptr && own_row() < part.rows)
-        prefetch_line_to_l1(bias() + part.first_row + own_row());
+        prefetch_to_l1(bias() + part.first_row + own_row());
       if (params_.residual != nullptr) prefetch_residual(part);
       __syncwarp();
     }
@@ -70,12 +70,15 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void prefetch_residual(Tile part) const {
+    constexpr int kSectorBytes = 32;
+    const int element_bytes = params_.fp32_out ? 4 : 2;
+    const int byte = consumer_thread() % 4 * kSectorBytes;
+    if (byte >= part.rows * element_bytes) return;
 #pragma unroll 1
-    for (int token = consumer_thread(); token < part.tokens; token += kWarpgroupThreads) {
+    for (int token = consumer_thread() / 4; token < part.tokens; token += kWarpgroupThreads / 4) {
       const std::int64_t index =
           (part.first_token + token) * params_.residual_stride + part.first_row;
-      prefetch_line_to_l2(static_cast<const char*>(params_.residual) +
-                          index * (params_.fp32_out ? 4 : 2));
+      prefetch_to_l2(static_cast<const char*>(params_.residual) + index * element_bytes + byte);
     }
   }
 

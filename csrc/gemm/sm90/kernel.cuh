@@ -52,7 +52,6 @@ __global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(
   const int warp = warp_uniform(threadIdx.x / kWarpThreads);
   constexpr int kConsumerWarps = V::kConsumerThreads / kWarpThreads;
   const int producer = warp - kConsumerWarps;
-  const bool copies_weight = V::kConsumerRegisters == 0 && params.unaligned_weight.piece_bytes > 0;
 
   if (producer == 0) {
     prefetch_descriptors(block);
@@ -69,7 +68,7 @@ __global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(
 
   if (producer >= 0) {
     if constexpr (V::kConsumerRegisters > 0) shrink_warpgroup_registers<kProducerRegisters<V>>();
-    if (producer > 0 && copies_weight) {
+    if (producer > 0 && block.copies_weight<V>()) {
       run_unaligned_producer(block, producer - 1);
     } else if (producer < kProducerWarps) {
       run_producer(block, /*is_weight=*/producer == 1);

@@ -50,6 +50,8 @@ class Mainloop {
 #pragma unroll 1
     do {
       block_.ring().wait_until_full(cursor_);
+      // wgmma reads through TMA's proxy, which does not see what threads copied without a fence.
+      if (block_.copies_weight<V>()) tma::publish_shared_writes();
       wgmma::Descriptor pair(block_.stage(cursor_.slot));
       const int stop = min(box + layout.stage_boxes, boxes_);
 #pragma unroll 1

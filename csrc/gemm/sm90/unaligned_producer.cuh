@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gemm/sm90/block.cuh"
-#include "torch_ops/device/tma.cuh"
 
 namespace torch_ops::sm90 {
 
@@ -33,7 +32,7 @@ __device__ __forceinline__ void copy_stage(const Block& block, Tile tile, BoxRan
   }
 }
 
-// Each copying warp looks after its own slots, so that several steps are in flight.
+// One warp cannot issue copies as fast as DRAM delivers, so several share the slots among them.
 __device__ __forceinline__ void run_unaligned_producer(const Block& block, int copier) {
   const Params& params = block.params;
   const BoxRange all = block.boxes();
@@ -51,8 +50,7 @@ __device__ __forceinline__ void run_unaligned_producer(const Block& block, int c
         } else {
           copy_stage<4>(block, tile, boxes, block.stage(cursor.slot));
         }
-        wait_for_async_copies();
-        tma::publish_shared_writes();  // wgmma reads through the same proxy as TMA.
+        mbarrier::await_async_copies(block.ring().full(cursor.slot));
         __syncwarp();
         if (elect_one_lane()) mbarrier::arrive_expecting_bytes(block.ring().full(cursor.slot), 0);
         __syncwarp();
@@ -61,6 +59,7 @@ __device__ __forceinline__ void run_unaligned_producer(const Block& block, int c
     }
   }
   let_next_kernel_start();
+  wait_for_async_copies();
 }
 
 }  // namespace torch_ops::sm90

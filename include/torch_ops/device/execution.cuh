@@ -49,11 +49,11 @@ __device__ __forceinline__ void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
-__device__ __forceinline__ void prefetch_line_to_l1(const void* address) {
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
 }
 
-__device__ __forceinline__ void prefetch_line_to_l2(const void* address) {
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 

@@ -54,7 +54,7 @@ __device__ __forceinline__ void multicast(SharedAddress to, const CUtensorMap& m
       : "memory");
 }
 
-// Every thread that wrote what a store will read calls this, before they meet.
+// Comes between ordinary writes to shared memory and their being read by TMA or wgmma.
 __device__ __forceinline__ void publish_shared_writes() {
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
 }
