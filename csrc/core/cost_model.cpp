@@ -13,7 +13,7 @@ constexpr double kBoxRowMb = kBoxRowBytes * 1e-6;
 // An x this small is still in L2 from the kernel that wrote it.
 constexpr double kResidentXMb = 20;
 // Measured rather than fitted, since the sweep has aligned operands only.
-constexpr double kCopierUsPerMb = 45;
+constexpr double kCopierUsPerMb = 60;
 constexpr double kRepackUsPerByte = 0.68e-6;
 
 double soft_max(double norm, std::initializer_list<double> times) {

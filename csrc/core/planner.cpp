@@ -37,8 +37,9 @@ void for_each_height(const LinearProblem& problem, ClusterShape cluster, std::in
     if (whole > rows - sm90::kSlabRows) visit(whole, waves);
     if (trimmed < whole && trimmed > rows - sm90::kSlabRows) visit(trimmed, waves);
     // Tiny weights are bound by latency, and there fewer, taller tiles can win.
-    for (int taller = 2 * trimmed; taller < whole && taller <= 32; taller *= 2)
+    for (int taller = 2 * trimmed; taller < whole && taller <= 32; taller *= 2) {
       visit(taller, waves);
+    }
   }
 }
 
@@ -53,19 +54,17 @@ void for_each_candidate(const LinearProblem& problem, const DeviceDescription& d
       const bool narrower_would_do =
           even_side(problem.m, token_patches * cluster.along_tokens) < tokens;
       if (narrower_would_do || (cluster.along_tokens > 1 && tokens >= problem.m)) continue;
-      for_each_height(
-          problem, cluster, token_patches, resident_clusters, [&](int rows, auto waves) {
-            // Splitting K and narrow tiles both serve to fill one wave.
-            if (waves > 1 && (cluster.split_k > 1 || (token_patches > 1 && tokens < 96))) return;
-            // Over many waves of wide tiles, a large ring beats a second block on the SM.
-            const bool may_share_sm = waves <= 2 || token_patches == 1;
-            for (const int stage_k : {64, 128, 256, 512}) {
-              for (const bool half_sm : {false, true}) {
-                if (may_share_sm || !half_sm)
-                  visit(Sm90Plan{rows, tokens, stage_k, cluster, half_sm});
-              }
-            }
-          });
+      const auto with_height = [&](int rows, std::int64_t waves) {
+        // Splitting K and narrow tiles both serve to fill one wave.
+        if (waves > 1 && (cluster.split_k > 1 || (token_patches > 1 && tokens < 96))) return;
+        for (const int stage_k : {64, 128, 256, 512}) {
+          visit(Sm90Plan{rows, tokens, stage_k, cluster, /*half_sm=*/false});
+          // Over many waves of wide tiles, a large ring beats a second block on the SM.
+          if (waves > 2 && token_patches > 1) continue;
+          visit(Sm90Plan{rows, tokens, stage_k, cluster, /*half_sm=*/true});
+        }
+      };
+      for_each_height(problem, cluster, token_patches, resident_clusters, with_height);
     }
   }
 }
@@ -78,7 +77,7 @@ bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& devi
   constexpr int kMostMemoryBoundRows = 232;
   constexpr double kFlopPerSmUs = 800e6 / 132;
   constexpr double kDramBytesPerUs = 3.24e6;
-  constexpr double kL2Bytes = 40e6;
+  constexpr double kLargestXInL2Bytes = 40e6;
   if (problem.m <= kMostMemoryBoundRows) return false;
   const auto bytes = [&](std::int64_t rows) {
     return 2.0 * static_cast<double>(rows) * static_cast<double>(problem.k);
@@ -86,15 +85,18 @@ bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& devi
   const double tensor_us =
       bytes(problem.m) * static_cast<double>(problem.n) / (kFlopPerSmUs * device.sm_count);
   const double dram_us =
-      (bytes(problem.n) + (bytes(problem.m) > kL2Bytes ? bytes(problem.m) : 0)) / kDramBytesPerUs;
+      (bytes(problem.n) + (bytes(problem.m) > kLargestXInL2Bytes ? bytes(problem.m) : 0)) /
+      kDramBytesPerUs;
   const double floor_us = std::cbrt(std::pow(tensor_us, 3) + std::pow(dram_us, 3));
   return estimate_us > std::max(1.16 * floor_us, floor_us + 4);
 }
 
 const char* why_cublaslt_is_faster(const LinearProblem& problem, const DeviceDescription& device,
                                    double estimate_us) {
-  if (problem.weight.transposed)
+  if (problem.batch_invariant) return nullptr;
+  if (problem.weight.transposed) {
     return "the Hopper kernel would have to copy the transposed weight";
+  }
   // Its kernels for odd sizes are slow, and it needs a second kernel for most epilogues.
   const bool at_its_best = problem.is_aligned() && problem.activation == Activation::kNone &&
                            problem.out_dtype == problem.dtype;
@@ -114,9 +116,9 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearProblem& problem,
   for_each_candidate(problem, device, [&](const Sm90Plan& plan) {
     sm90::Geometry geometry{};
     if (sm90::lay_out(problem, device, plan, geometry) != nullptr) return;
-    // A shorter stage would hold all of K as well.
-    if (plan.stage_k > sm90::kBoxK && 2 * geometry.shared.stage_boxes * sm90::kBoxK <= plan.stage_k)
-      return;
+    const bool shorter_stage_holds_all =
+        geometry.shared.stage_boxes * sm90::kBoxK <= plan.stage_k / 2;
+    if (shorter_stage_holds_all) return;
     ranked.push_back({plan, sm90::CostModel{}.estimate_us(device, geometry)});
   });
   std::ranges::sort(ranked, {}, &RankedPlan::estimate_us);
@@ -142,9 +144,7 @@ PlanChoice choose_plan(const LinearProblem& problem, const DeviceDescription& de
             "batch_invariant=True needs the Hopper kernel, but ", why);
     return {CublasLtPlan{}, why};
   }
-  if (const char* why = problem.batch_invariant
-                            ? nullptr
-                            : why_cublaslt_is_faster(problem, device, ranked.front().estimate_us)) {
+  if (const char* why = why_cublaslt_is_faster(problem, device, ranked.front().estimate_us)) {
     return {CublasLtPlan{}, why};
   }
   return {ranked.front().plan, concat("the lowest estimate among ", ranked.size(), " plans")};

@@ -1,6 +1,6 @@
 // out = epilogue(x @ weight.T) on Hopper, from one token to any number.
 //
-//   producer --TMA--> [ ring of stages ] --wgmma--> consumers --(split-K)--> epilogue
+//   producers --TMA--> [ ring of stages ] --wgmma--> consumers --(split-K)--> epilogue
 //
 // The weight takes wgmma's fixed 64-row side and the tokens its free side, so a batch of 8 costs
 // the tensor cores a batch of 8.

@@ -50,7 +50,7 @@ struct KernelConfig {
   }
 };
 
-// A tile runs on the first row that holds it. The build counts the rows by their opening brace.
+// A tile runs on the first row that holds it. The build finds the rows by `KernelConfig{`.
 inline constexpr std::array kKernelConfigs{
     // Decode. Its code is short, which counts when it has to come from DRAM.
     KernelConfig{1, 1, 32, 2},
