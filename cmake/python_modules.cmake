@@ -41,6 +41,7 @@ if(TORCH_OPS_NVCC)
     list(PREPEND targets sm_90a)
   endif()
 endif()
+list(REMOVE_DUPLICATES targets)
 list(JOIN targets " " targets)
 file(CONFIGURE OUTPUT _build_info.py CONTENT [[
 TORCH_VERSION = "@TORCH_OPS_TORCH_VERSION@"

@@ -58,8 +58,9 @@ __global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(
   } else if (producer == 1) {
     prefetch_first_weights(block);
   } else if (warp == 0 && elect_one_lane()) {
-    block.ring().initialize(params.shared.stages, kProducerWarps,
-                            kConsumerWarps * shape.group_blocks());
+    // Every lane of a copying warp reports for itself.
+    const int fillers = block.copies_weight<V>() ? 1 + kWarpThreads : kProducerWarps;
+    block.ring().initialize(params.shared.stages, fillers, kConsumerWarps * shape.group_blocks());
     mbarrier::initialize(block.inbox_barrier(), 1);
     mbarrier::publish_initialization();
   }

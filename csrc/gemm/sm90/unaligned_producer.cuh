@@ -50,9 +50,7 @@ __device__ __forceinline__ void run_unaligned_producer(const Block& block, int c
         } else {
           copy_stage<4>(block, tile, boxes, block.stage(cursor.slot));
         }
-        mbarrier::await_async_copies(block.ring().full(cursor.slot));
-        __syncwarp();
-        if (elect_one_lane()) mbarrier::arrive_expecting_bytes(block.ring().full(cursor.slot), 0);
+        mbarrier::arrive_after_async_copies(block.ring().full(cursor.slot));
         __syncwarp();
       }
       cursor.advance(params.shared.stages);

@@ -22,10 +22,10 @@ class BarrierRing {
  public:
   __device__ __forceinline__ explicit BarrierRing(SharedAddress barriers) : barriers_(barriers) {}
 
-  __device__ __forceinline__ void initialize(int slots, int producers, int releases) const {
+  __device__ __forceinline__ void initialize(int slots, int fillers, int releases) const {
 #pragma unroll 1
     for (int slot = 0; slot < slots; ++slot) {
-      mbarrier::initialize(full(slot), producers);
+      mbarrier::initialize(full(slot), fillers);
       mbarrier::initialize(empty(slot), releases);
     }
   }

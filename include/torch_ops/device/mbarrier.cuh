@@ -23,9 +23,9 @@ __device__ __forceinline__ void arrive_expecting_bytes(SharedAddress barrier, in
                : "memory");
 }
 
-// The current phase also waits for this thread's earlier cp.async copies.
-__device__ __forceinline__ void await_async_copies(SharedAddress barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+// This thread's arrival, made once its earlier cp.async copies have landed.
+__device__ __forceinline__ void arrive_after_async_copies(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // At a barrier anywhere in the cluster. Not cuda::ptx's form: that releases at cluster scope, a
