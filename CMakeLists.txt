@@ -1,5 +1,5 @@
 # setup.py drives this. On its own it builds the kernel library, which needs no Python or PyTorch.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(torch_ops LANGUAGES CXX)
 
 set(TORCH_OPS_NVCC "" CACHE FILEPATH "nvcc; without it only the CPU paths are built")
@@ -14,6 +14,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_FLAGS_RELEASE -O2)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_MESSAGE NEVER)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()

@@ -1,7 +1,7 @@
 # Every target installs what it lacks (scripts/environment.py) and builds first.
 PYTHON ?= python3
 
-BUILD_NEEDS := 'torch>=2.11' 'setuptools>=70.1' 'cmake>=3.25' 'pybind11>=2.12' ninja numpy tqdm
+BUILD_NEEDS := 'torch>=2.11' 'setuptools>=70.1' 'cmake>=3.26' 'pybind11>=2.12' ninja numpy tqdm
 TEST_NEEDS := hypothesis pytest
 LINT_NEEDS := clang-format==23.1.5 clang-tidy==23.1.7 ruff==0.17.8 mypy==2.5.0 types-setuptools types-tqdm \
               matplotlib scipy
