@@ -78,7 +78,7 @@ def test_activations_match_float64(draw, plan, activation, out_dtype):
             plan=plan,
         )
         expected = in_float64(x, weight, bias, activation, residual)
-        # cuBLASLt's fused GELU has an 11-bit tanh.
+        # cuBLASLt's fused GELU approximates tanh.
         coarse = plan in (None, "cublaslt") and activation == "gelu_tanh" and not out_dtype
         torch.testing.assert_close(
             result.double(),
