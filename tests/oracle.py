@@ -1,5 +1,6 @@
 """Inputs whose right answer is known, and ways to look at what ran."""
 
+import collections
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from torch_ops import linear
+from torch_ops import gated_linear, linear, linear_multi
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -55,6 +56,49 @@ def assert_exact(x, weight, bias=None, **options):
     result = linear(x, weight, bias, **options)
     assert result.is_contiguous()
     assert_equal(result, expected, options.get("plan"))
+
+
+def gated_in_float64(x, gate, up, activation="silu"):
+    return in_float64(x, gate, activation=activation) * in_float64(x, up)
+
+
+def assert_gated_exact(x, gate, up, **options):
+    """With relu, the product of two exact sums is exact too."""
+    expected = gated_in_float64(x, gate, up, "relu").float().to(x.dtype)
+    poison([expected])
+    result = gated_linear(x, gate, up, activation="relu", **options)
+    assert result.is_contiguous()
+    if not torch.equal(result, expected):
+        assert_equal(result, expected, f"{options} on {x.shape} and {gate.shape}")
+
+
+def assert_multi_exact(x, weights, biases=None, **options):
+    layers = zip(weights, biases or [None] * len(weights), strict=True)
+    expected = [rounded_once(x, weight, bias) for weight, bias in layers]
+    poison(expected)
+    results = linear_multi(x, weights, biases, **options)
+    for index, (result, right) in enumerate(zip(results, expected, strict=True)):
+        assert result.is_contiguous()
+        if not torch.equal(result, right):
+            assert_equal(result, right, f"layer {index}, {options} on {x.shape}")
+
+
+def poison(results):
+    """Leaves NaN in the memory that PyTorch's allocator will hand out next for such tensors."""
+    [nan_like(each) for each in results]
+
+
+def our_calls(function):
+    """How often one call reaches each of our operators, from compiled code too."""
+    function()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            function()
+    ours = [event for event in profile.events() if event.name.startswith("torch_ops::")]
+    # An operator shows once more for each layer of the dispatcher that calls it again.
+    outermost = [e for e in ours if not (e.cpu_parent and e.cpu_parent.name == e.name)]
+    return dict(collections.Counter(e.name.removeprefix("torch_ops::") for e in outermost))
 
 
 def shifted(tensor, elements=1):

@@ -12,7 +12,7 @@ from torch_ops import _C, linear, tuning
 
 pytestmark = pytest.mark.hopper
 
-CONFIGS = range(len(_C.KERNEL_CONFIGS))
+CONFIGS = [index for index, config in enumerate(_C.KERNEL_CONFIGS) if not config.gated]
 
 
 def name(rows, tokens, stage_k=64, cluster="1x1", split=1, share="full"):

@@ -62,12 +62,6 @@ def test_gradients_of_vectors_and_of_empty_sizes(device, m, n, k):
     torch.testing.assert_close(ours, expected)
 
 
-def test_a_forward_mode_tangent_is_never_dropped(device):
-    x = torch.ones(2, 2, device=device)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
-        linear(torch.autograd.forward_ad.make_dual(x, x), x)
-
-
 def test_writing_into_out_is_noticed_by_autograd(device):
     x, out = torch.ones(2, 2, device=device), torch.ones(2, 2, device=device)
     loss = (torch.ones_like(x, requires_grad=True) * out).sum()

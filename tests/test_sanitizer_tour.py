@@ -6,7 +6,7 @@ The tensors have no padding around them, so that memcheck sees any access beyond
 import pytest
 import torch
 
-from tests.oracle import assert_equal, rounded_once, ternary
+from tests.oracle import assert_equal, assert_gated_exact, assert_multi_exact, rounded_once, ternary
 from tests.test_linear_plans import epilogues, name
 from torch_ops import _C, linear, tuning
 
@@ -32,8 +32,13 @@ def test_stop(index, stop):
     m, n, k, plan = stops(config.max_rows, config.max_tokens)[stop]
     dtype = [torch.float16, torch.bfloat16][(index + len(stop)) % 2]
     x, weight = ternary(m, k, dtype=dtype), ternary(n, k, dtype=dtype)
+    if config.gated:
+        assert_gated_exact(x, weight, ternary(n, k, dtype=dtype), plan=plan)
+        return
     for options in epilogues(m, n, dtype):
         assert_equal(linear(x, weight, plan=plan, **options), rounded_once(x, weight, **options))
+    others = [ternary(rows, k, dtype=dtype) for rows in (8, config.max_rows + 8)]
+    assert_multi_exact(x, [*others, weight], [None, others[1][:, 0], None], plan=plan)
 
 
 @pytest.mark.parametrize(

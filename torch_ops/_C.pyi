@@ -3,6 +3,7 @@ from typing import ClassVar
 
 class KernelConfig:
     max_rows: int
+    gated: bool
     max_tokens: int
     blocks_per_sm: int
 

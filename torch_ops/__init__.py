@@ -5,7 +5,15 @@ __version__ = "0.1.0"
 from torch_ops import _compatibility  # noqa: F401  (it must come before the native modules)
 
 # isort: split
-from torch_ops import tuning
-from torch_ops._linear import FixedGemm, gemm_n6144_k4096, linear
+from torch_ops import _integration, nn, tuning  # noqa: F401
+from torch_ops._linear import FixedGemm, gated_linear, gemm_n6144_k4096, linear, linear_multi
 
-__all__ = ["FixedGemm", "gemm_n6144_k4096", "linear", "tuning"]
+__all__ = [
+    "FixedGemm",
+    "gated_linear",
+    "gemm_n6144_k4096",
+    "linear",
+    "linear_multi",
+    "nn",
+    "tuning",
+]

@@ -1,15 +1,26 @@
-"""The linear layer."""
+"""The linear layer and its fused forms."""
 
+import functools
 import operator
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_ops._ops import try_linear
+from torch_ops._ops import try_gated_linear, try_linear, try_linear_multi, try_linear_out
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+
+TORCH_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda sums: sums,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 
 def linear(
@@ -39,13 +50,66 @@ def linear(
         out: Receives the result and is returned. It may share memory with the inputs.
     """
     arguments = (x, weight, bias, activation, residual, out_dtype, batch_invariant, plan)
-    if not is_dynamo_compiling() and (result := try_linear(*arguments, out)) is not None:
-        return result
-    if out is None:
-        out = torch.ops.torch_ops.linear.default(*arguments)
-    else:
-        torch.ops.torch_ops.linear_out.default(out, *arguments)
-    return out
+    if out is not None:
+        if is_dynamo_compiling() or try_linear_out(out, *arguments) is None:
+            torch.ops.torch_ops.linear_out.default(out, *arguments)
+        return out
+    result = None if is_dynamo_compiling() else try_linear(*arguments)
+    return torch.ops.torch_ops.linear.default(*arguments) if result is None else result
+
+
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    *,
+    activation: Activation | None = "silu",
+    batch_invariant: bool = False,
+    plan: str | None = None,
+) -> Tensor:
+    """``activation(x @ gate_weight.T) * (x @ up_weight.T)`` in one launch, rounded once.
+
+    That is SwiGLU with ``"silu"``, and GeGLU with ``"gelu"`` or ``"gelu_tanh"``. The weights are
+    both ``[N, K]``, and the other arguments are ``linear``'s.
+    """
+    arguments = (x, gate_weight, up_weight, activation, batch_invariant, plan)
+    result = None if is_dynamo_compiling() else try_gated_linear(*arguments)
+    return torch.ops.torch_ops.gated_linear.default(*arguments) if result is None else result
+
+
+def linear_multi(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None = None,
+    *,
+    batch_invariant: bool = False,
+    plan: str | None = None,
+) -> list[Tensor]:
+    """``[linear(x, weight, bias) for each weight and bias]``, up to four of them in one launch.
+
+    The weights may differ in N. Each result is a contiguous tensor of its own.
+    """
+    arguments = (x, weights, () if biases is None else biases, batch_invariant, plan)
+    results = None if is_dynamo_compiling() else try_linear_multi(*arguments)
+    if results is not None:
+        return results
+    for name, value in (("weights", weights), ("biases", biases)):
+        if isinstance(value, Tensor):  # It would be taken apart into its rows.
+            raise RuntimeError(f"linear_multi: expected a sequence as {name}, got one tensor")
+    results = torch.ops.torch_ops.linear_multi.default(
+        x, [*weights], [*arguments[2]], batch_invariant, plan
+    )
+    return [*results]
+
+
+def gains_from_epilogue(x: Tensor) -> bool:
+    """False where cuBLASLt would run, which needs a pass over fp32 sums for most epilogues."""
+    return not x.is_cuda or (x.dtype.itemsize == 2 and _is_hopper(x.get_device()))
+
+
+@functools.cache
+def _is_hopper(device: int) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
 
 
 class FixedGemm:

@@ -1,3 +1,6 @@
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
 from torch import Tensor, dtype
 
 class LinearExplanation:
@@ -5,37 +8,28 @@ class LinearExplanation:
     reason: str
     workspace_bytes: int
 
-def try_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    residual: Tensor | None,
-    out_dtype: dtype | None,
-    batch_invariant: bool,
-    plan: str | None,
-    out: Tensor | None,
-    /,
-) -> Tensor | None: ...
-def plan_names(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    residual: Tensor | None,
-    out_dtype: dtype | None,
-    batch_invariant: bool,
-    plan: str | None,
-    /,
-) -> list[str]: ...
-def explain(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    residual: Tensor | None,
-    out_dtype: dtype | None,
-    batch_invariant: bool,
-    plan: str | None,
-    /,
-) -> LinearExplanation: ...
+_Result = TypeVar("_Result")
+_Optional = Tensor | None
+
+# The arguments of each schema, in its order.
+_OfLinear = Callable[
+    [Tensor, Tensor, _Optional, str | None, _Optional, dtype | None, bool, str | None], _Result
+]
+_OfGated = Callable[[Tensor, Tensor, Tensor, str | None, bool, str | None], _Result]
+_OfMulti = Callable[[Tensor, Sequence[Tensor], Sequence[_Optional], bool, str | None], _Result]
+
+try_linear: _OfLinear[Tensor | None]
+try_linear_out: Callable[
+    [Tensor, Tensor, Tensor, _Optional, str | None, _Optional, dtype | None, bool, str | None],
+    Tensor | None,
+]
+try_gated_linear: _OfGated[Tensor | None]
+try_linear_multi: _OfMulti[list[Tensor] | None]
+
+plan_names: _OfLinear[list[str]]
+gated_plan_names: _OfGated[list[str]]
+multi_plan_names: _OfMulti[list[str]]
+
+explain: _OfLinear[LinearExplanation]
+explain_gated: _OfGated[LinearExplanation]
+explain_multi: _OfMulti[LinearExplanation]

@@ -102,7 +102,7 @@ class Estimate {
   }
 
   [[nodiscard]] double dram_us() const {
-    const double all_weight_mb = kBoxRowMb * tiles_.k_boxes * tiles_.n;
+    const double all_weight_mb = kBoxRowMb * tiles_.k_boxes * tiles_.n * weights_;
     const double all_x_mb = kBoxRowMb * tiles_.k_boxes * tiles_.m;
     const double burst_boxes = geometry_.shared.stage_boxes * cluster_.along_tokens;
     const double first_us = model_.dram_us_per_mb *
@@ -115,7 +115,7 @@ class Estimate {
 
   [[nodiscard]] double split_k_us() const {
     if (cluster_.split_k == 1) return 0;
-    const double inbox_mb = 4e-6 * round_up(tiles_.tile_rows, 16) *
+    const double inbox_mb = 4e-6 * weights_ * round_up(tiles_.tile_rows, 16) *
                             round_up(tiles_.tile_tokens, kTokenGroup * cluster_.split_k);
     return model_.split_us + model_.split_us_per_token * tokens_ +
            model_.split_us_per_mb * inbox_mb +
@@ -133,7 +133,7 @@ class Estimate {
     const auto repacked_bytes = geometry_.repacked_weight_bytes + geometry_.repacked_x_bytes;
     return model_.launch_us + model_.cluster_us * std::log2(cluster_.blocks()) +
            model_.last_stage * compute_us() / steps_ +
-           (geometry_.config > 0 ? model_.wide_kernel_us : 0) +
+           (config_.max_tokens > kKernelConfigs.front().max_tokens ? model_.wide_kernel_us : 0) +
            kRepackUsPerByte * static_cast<double>(repacked_bytes);
   }
 
@@ -144,20 +144,21 @@ class Estimate {
   double sm_count_;
   int resident_;
 
+  const KernelConfig& config_ = kKernelConfigs[geometry_.config];
+  double weights_ = config_.weights();
   bool persistent_ = geometry_.clusters < tiles_.patches();
-  bool shares_sm_ = geometry_.shared.total_bytes <= kHalfSmSharedBytes &&
-                    kKernelConfigs[geometry_.config].blocks_per_sm > 1;
+  bool shares_sm_ = geometry_.shared.total_bytes <= kHalfSmSharedBytes && config_.blocks_per_sm > 1;
   int wave_ = shares_sm_ && !persistent_ ? 2 * resident_ : resident_;  // In clusters.
   bool one_wave_ = tiles_.patches() <= wave_;
   double all_blocks_ = static_cast<double>(tiles_.patches()) * cluster_.blocks();
   double token_tiles_ = tiles_.token_patches * cluster_.along_tokens;
   double boxes_ = ceil_div(tiles_.k_boxes, cluster_.split_k);
   double steps_ = std::ceil(boxes_ / geometry_.shared.stage_boxes);
-  double slabs_ = ceil_div(tiles_.tile_rows, kSlabRows);
+  double slabs_ = weights_ * ceil_div(tiles_.tile_rows, kSlabRows);
   // Over several waves, the ragged tiles give back some of what they lack.
   double tokens_ =
       one_wave_ ? tiles_.tile_tokens : (tiles_.tile_tokens + tiles_.m / token_tiles_) / 2;
-  double weight_mb_ = boxes_ * tiles_.tile_rows * kBoxRowMb;
+  double weight_mb_ = weights_ * boxes_ * tiles_.tile_rows * kBoxRowMb;
   double x_mb_ = boxes_ * tokens_ * kBoxRowMb;
   double l2_mb_ = read_from_l2_mb();
 };

@@ -25,15 +25,18 @@ int even_side(std::int64_t extent, std::int64_t tiles) {
 
 // For each number of slabs: whole slabs, and the fewest rows that need no more waves than those.
 template <class Visit>
-void for_each_height(const LinearProblem& problem, ClusterShape cluster, std::int64_t token_patches,
+void for_each_height(const LinearGroup& group, ClusterShape cluster, std::int64_t token_patches,
                      int resident_clusters, Visit visit) {
+  const std::int64_t largest_n = group.largest_n();
   for (int rows = sm90::kSlabRows; rows <= kMaxTileSide; rows += sm90::kSlabRows) {
-    if (rows - sm90::kSlabRows >= problem.n) return;
-    const std::int64_t patches = ceil_div(problem.n, rows * cluster.along_rows) * token_patches;
+    if (rows - sm90::kSlabRows >= largest_n) return;
+    const std::int64_t patches =
+        ceil_div(group.row_tiles(rows), cluster.along_rows) * token_patches;
     const std::int64_t waves = ceil_div(patches, resident_clusters);
-    const int trimmed =
-        even_side(problem.n, waves * resident_clusters / token_patches * cluster.along_rows);
-    const int whole = std::min(rows, even_side(problem.n, cluster.along_rows));
+    const std::int64_t most_tiles = waves * resident_clusters / token_patches * cluster.along_rows;
+    int trimmed = even_side(group.row_tiles(1), most_tiles);
+    while (group.row_tiles(trimmed) > most_tiles) trimmed += 8;  // Each layer has a ragged tile.
+    const int whole = std::min(rows, even_side(largest_n, cluster.along_rows));
     if (whole > rows - sm90::kSlabRows) visit(whole, waves);
     if (trimmed < whole && trimmed > rows - sm90::kSlabRows) visit(trimmed, waves);
     // Tiny weights are bound by latency, and there fewer, taller tiles can win.
@@ -44,8 +47,8 @@ void for_each_height(const LinearProblem& problem, ClusterShape cluster, std::in
 }
 
 template <class Visit>
-void for_each_candidate(const LinearProblem& problem, const DeviceDescription& device,
-                        Visit visit) {
+void for_each_candidate(const LinearGroup& group, const DeviceDescription& device, Visit visit) {
+  const LinearProblem& problem = group.first();
   for (const ClusterShape cluster : kClusterShapes) {
     const int resident_clusters = device.resident_clusters[cluster.blocks()];
     if (resident_clusters == 0) continue;
@@ -64,7 +67,7 @@ void for_each_candidate(const LinearProblem& problem, const DeviceDescription& d
           visit(Sm90Plan{rows, tokens, stage_k, cluster, /*half_sm=*/true});
         }
       };
-      for_each_height(problem, cluster, token_patches, resident_clusters, with_height);
+      for_each_height(group, cluster, token_patches, resident_clusters, with_height);
     }
   }
 }
@@ -91,14 +94,16 @@ bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& devi
   return estimate_us > std::max(1.16 * floor_us, floor_us + 4);
 }
 
-const char* why_cublaslt_is_faster(const LinearProblem& problem, const DeviceDescription& device,
+const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescription& device,
                                    double estimate_us) {
+  const LinearProblem& problem = group.first();
   if (problem.batch_invariant) return nullptr;
-  if (problem.weight.transposed) {
+  if (group.has_transposed_weight()) {
     return "the Hopper kernel would have to copy the transposed weight";
   }
-  // Its kernels for odd sizes are slow, and it needs a second kernel for most epilogues.
-  const bool at_its_best = problem.is_aligned() && problem.activation == Activation::kNone &&
+  // Its kernels for odd sizes are slow, and it needs more kernels for groups and most epilogues.
+  const bool at_its_best = group.layers().size() == 1 && problem.is_aligned() &&
+                           problem.activation == Activation::kNone &&
                            problem.out_dtype == problem.dtype;
   if (at_its_best && tiles_fit_badly(problem, device, estimate_us)) {
     return problem.x.transposed ? "the Hopper kernel would have to copy the transposed x"
@@ -109,13 +114,12 @@ const char* why_cublaslt_is_faster(const LinearProblem& problem, const DeviceDes
 
 }  // namespace
 
-std::vector<RankedPlan> rank_sm90_plans(const LinearProblem& problem,
-                                        const DeviceDescription& device) {
+std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDescription& device) {
   std::vector<RankedPlan> ranked;
-  if (sm90::obstacle(problem, device) != nullptr) return ranked;
-  for_each_candidate(problem, device, [&](const Sm90Plan& plan) {
+  if (sm90::obstacle(group, device) != nullptr) return ranked;
+  for_each_candidate(group, device, [&](const Sm90Plan& plan) {
     sm90::Geometry geometry{};
-    if (sm90::lay_out(problem, device, plan, geometry) != nullptr) return;
+    if (sm90::lay_out(group, device, plan, geometry) != nullptr) return;
     const bool shorter_stage_holds_all =
         geometry.shared.stage_boxes * sm90::kBoxK <= plan.stage_k / 2;
     if (shorter_stage_holds_all) return;
@@ -125,26 +129,27 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearProblem& problem,
   return ranked;
 }
 
-const char* plan_obstacle(const LinearProblem& problem, const DeviceDescription& device,
+const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& device,
                           const Plan& plan) {
   if (const auto* own = std::get_if<Sm90Plan>(&plan)) {
     sm90::Geometry geometry{};
-    return sm90::lay_out(problem, device, *own, geometry);
+    return sm90::lay_out(group, device, *own, geometry);
   }
-  const bool sums_something = std::min({problem.m, problem.n, problem.k}) > 0;
+  const LinearProblem& problem = group.first();
+  const bool sums_something = std::min({problem.m, group.largest_n(), problem.k}) > 0;
   return problem.batch_invariant && sums_something ? "cuBLASLt is not batch-invariant" : nullptr;
 }
 
-PlanChoice choose_plan(const LinearProblem& problem, const DeviceDescription& device) {
-  const std::vector<RankedPlan> ranked = rank_sm90_plans(problem, device);
+PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device) {
+  const std::vector<RankedPlan> ranked = rank_sm90_plans(group, device);
   if (ranked.empty()) {
-    const char* why = sm90::obstacle(problem, device);
+    const char* why = sm90::obstacle(group, device);
     if (why == nullptr) why = "no plan of the Hopper kernel fits";
-    require(plan_obstacle(problem, device, CublasLtPlan{}) == nullptr,
+    require(plan_obstacle(group, device, CublasLtPlan{}) == nullptr,
             "batch_invariant=True needs the Hopper kernel, but ", why);
     return {CublasLtPlan{}, why};
   }
-  if (const char* why = why_cublaslt_is_faster(problem, device, ranked.front().estimate_us)) {
+  if (const char* why = why_cublaslt_is_faster(group, device, ranked.front().estimate_us)) {
     return {CublasLtPlan{}, why};
   }
   return {ranked.front().plan, concat("the lowest estimate among ", ranked.size(), " plans")};

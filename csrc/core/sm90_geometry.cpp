@@ -34,28 +34,36 @@ const char* malformed(const Sm90Plan& plan) {
   return nullptr;
 }
 
-int first_config_for(const TileScheduler& tiles, bool half_sm) {
+int first_config_for(const TileScheduler& tiles, bool gated, bool half_sm) {
   for (int index = 0; index < std::ssize(kKernelConfigs); ++index) {
     const KernelConfig& config = kKernelConfigs[index];
-    if (tiles.tile_rows <= config.max_rows() && tiles.tile_tokens <= config.max_tokens) {
+    if (config.gated == gated && tiles.tile_rows <= config.max_rows() &&
+        tiles.tile_tokens <= config.max_tokens) {
       return half_sm && config.blocks_per_sm < 2 ? -1 : index;
     }
   }
   return -1;
 }
 
-TileScheduler cut_into_tiles(const LinearProblem& problem, const Sm90Plan& plan) {
+TileScheduler cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan) {
+  const LinearProblem& problem = group.first();
   TileScheduler tiles{};
-  tiles.n = static_cast<int>(problem.n);
   tiles.m = static_cast<int>(problem.m);
   tiles.k_boxes = static_cast<int>(ceil_div(problem.k, kBoxK));
-  tiles.tile_rows = std::min(plan.rows, round_up(tiles.n, 8));
+  tiles.tile_rows = std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), 8));
+  tiles.n = static_cast<int>(problem.n);
+  for (const LinearProblem& layer : group.outputs().subspan(1)) {
+    const int first_row = round_up(tiles.n, tiles.tile_rows);
+    tiles.seams[tiles.seam_count++] = {tiles.n, first_row};
+    tiles.n = first_row + static_cast<int>(layer.n);
+  }
   tiles.tile_tokens = std::min(plan.tokens, round_up(tiles.m, kTokenGroup));
   tiles.cluster = plan.cluster;
   const int patch_rows = tiles.tile_rows * plan.cluster.along_rows;
   tiles.row_patches = ceil_div(tiles.n, patch_rows);
   tiles.token_patches = ceil_div(tiles.m, tiles.tile_tokens * plan.cluster.along_tokens);
-  const int bands = ceil_div(tiles.row_patches, ceil_div(kBandRows, patch_rows));
+  const int band_rows = group.is_gated() ? kBandRows / 2 : kBandRows;
+  const int bands = ceil_div(tiles.row_patches, ceil_div(band_rows, patch_rows));
   tiles.band_patches = ceil_div(tiles.row_patches, bands);
   return tiles;
 }
@@ -72,18 +80,19 @@ SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan) {
 
   SharedLayout layout{};
   layout.stage_boxes = std::min(plan.stage_k / kBoxK, boxes);
-  layout.x_offset = tiles.tile_rows * kBoxRowBytes;
+  layout.x_offset = config.weights() * tiles.tile_rows * kBoxRowBytes;
   layout.box_pair_bytes = layout.x_offset + tiles.tile_tokens * kBoxRowBytes;
   layout.stage_bytes = layout.stage_boxes * layout.box_pair_bytes;
 
   // stmatrix writes 16 tokens at a time.
   const int output_tokens = round_up(tiles.tile_tokens, 16);
-  const int token_bytes = slabs * kBoxRowBytes;
+  const int token_bytes = slabs / config.weights() * kBoxRowBytes;
   const int borrowable_tokens = std::min(output_tokens, layout.stage_bytes / token_bytes / 16 * 16);
   const int inbox_bytes =
       split_k == 1 ? 0 : slabs * kPartialBytes * round_up(tiles.tile_tokens / kTokenGroup, split_k);
   // The last slab of the last box is read in full, whatever the tile's height.
-  int behind_ring_bytes = std::max(0, config.max_rows() * kBoxRowBytes - layout.box_pair_bytes);
+  const int surplus_rows = config.max_rows() - tiles.tile_rows;
+  int behind_ring_bytes = std::max(0, surplus_rows - tiles.tile_tokens) * kBoxRowBytes;
   if (tiles_per_block > 1) {
     behind_ring_bytes =
         std::max(behind_ring_bytes, (output_tokens - borrowable_tokens) * token_bytes);
@@ -112,57 +121,68 @@ SharedLayout lay_out_shared(const Geometry& geometry, const Sm90Plan& plan) {
 }
 
 // Threads copy more slowly than TMA, so they only bring a weight that is read once.
-int weight_piece_bytes(const LinearProblem& problem, const Geometry& geometry) {
+int weight_piece_bytes(const LinearGroup& group, const Geometry& geometry) {
+  int alignment_bytes = MatrixLayout::kMaxAlignmentBytes;
+  for (const LinearProblem& layer : group.layers()) {
+    alignment_bytes = std::min(alignment_bytes, layer.weight.alignment_bytes);
+  }
   const TileScheduler& tiles = geometry.tiles;
-  if (problem.weight.has_aligned_rows() || problem.weight.transposed ||
+  if (alignment_bytes >= 16 || group.has_transposed_weight() ||
       tiles.token_patches * tiles.cluster.along_tokens > 1 ||
       kKernelConfigs[geometry.config].consumer_registers > 0) {
     return 0;
   }
-  const auto bytes = static_cast<int>(std::gcd(problem.weight.alignment_bytes, 2 * problem.k));
+  const auto bytes = static_cast<int>(std::gcd(alignment_bytes, 2 * group.first().k));
   return bytes >= 4 ? bytes : 0;
 }
 
 }  // namespace
 
-const char* obstacle(const LinearProblem& problem, const DeviceDescription& device) {
+const char* obstacle(const LinearGroup& group, const DeviceDescription& device) {
   if (!device.sm90_obstacle.empty()) return device.sm90_obstacle.c_str();
-  if (size_bytes(problem.dtype) != 2) return "the Hopper kernel takes float16 and bfloat16 only";
-  if (std::min({problem.m, problem.n, problem.k}) == 0) return "there is nothing to multiply";
-  if (std::max({problem.m, problem.n, problem.k}) > kMaxExtent) {
+  const LinearProblem& first = group.first();
+  if (size_bytes(first.dtype) != 2) return "the Hopper kernel takes float16 and bfloat16 only";
+  for (const LinearProblem& layer : group.layers()) {
+    if (std::min({layer.m, layer.n, layer.k}) == 0) return "there is nothing to multiply";
+  }
+  if (std::max({first.m, group.row_tiles(1), first.k}) > kMaxExtent) {
     return "the Hopper kernel takes M, N and K up to 2^31 - 2^20";
   }
   return nullptr;
 }
 
-const char* lay_out(const LinearProblem& problem, const DeviceDescription& device,
-                    const Sm90Plan& plan, Geometry& geometry) {
-  if (const char* why = obstacle(problem, device)) return why;
+const char* lay_out(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
+                    Geometry& geometry) {
+  const LinearProblem& problem = group.first();
+  if (const char* why = obstacle(group, device)) return why;
   if (const char* why = malformed(plan)) return why;
   const int split_k = plan.cluster.split_k;
   if (split_k > 1 && problem.batch_invariant) return "batch_invariant=True rules out split-K";
   const int resident_clusters = device.resident_clusters[plan.cluster.blocks()];
   if (resident_clusters == 0) return "this stream's SMs cannot hold a cluster of that size";
 
-  const TileScheduler& tiles = geometry.tiles = cut_into_tiles(problem, plan);
+  const TileScheduler& tiles = geometry.tiles = cut_into_tiles(group, plan);
   if (split_k > tiles.k_boxes) return "K is too short for that split";
   if (std::int64_t{tiles.row_patches} * tiles.token_patches > kMaxExtent / kMaxClusterBlocks) {
     return "it would take too many tiles";
   }
-  geometry.config = first_config_for(tiles, plan.half_sm);
+  geometry.config = first_config_for(tiles, group.is_gated(), plan.half_sm);
   if (geometry.config < 0) return "the tile's sums do not fit in the registers";
 
   const bool persistent = !plan.half_sm && split_k == 1;
   geometry.clusters = persistent ? std::min(tiles.patches(), resident_clusters) : tiles.patches();
   geometry.shared = lay_out_shared(geometry, plan);
   if (geometry.shared.stages == 0) return "it does not fit in shared memory";
-  geometry.weight_piece_bytes = weight_piece_bytes(problem, geometry);
+  geometry.weight_piece_bytes = weight_piece_bytes(group, geometry);
   const auto repacked_bytes = [&](bool addressable, std::int64_t rows) {
     return addressable ? 0 : rows * repacked_stride(problem) * size_bytes(problem.dtype);
   };
   geometry.repacked_x_bytes = repacked_bytes(problem.x.has_aligned_rows(), problem.m);
-  geometry.repacked_weight_bytes = repacked_bytes(
-      problem.weight.has_aligned_rows() || geometry.weight_piece_bytes > 0, problem.n);
+  geometry.repacked_weight_bytes = 0;
+  for (const LinearProblem& layer : group.layers()) {
+    geometry.repacked_weight_bytes +=
+        repacked_bytes(layer.weight.has_aligned_rows() || geometry.weight_piece_bytes > 0, layer.n);
+  }
   return nullptr;
 }
 

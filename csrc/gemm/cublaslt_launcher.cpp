@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "gemm/cublaslt_matmul.h"
@@ -15,8 +16,10 @@ namespace {
 constexpr std::int64_t kWorkspaceBytes = 32'000'000;
 constexpr std::int64_t kMaxExtent = std::numeric_limits<int>::max();
 
-bool fits_one_call(const LinearProblem& problem) {
-  return std::min({problem.m, problem.n, problem.k}) > 0 && can_fuse(problem) &&
+bool fits_one_call(const LinearGroup& group) {
+  const LinearProblem& problem = group.first();
+  return group.layers().size() == 1 && std::min({problem.m, problem.n, problem.k}) > 0 &&
+         can_fuse(problem) &&
          std::max({problem.m, problem.n, problem.out.stride, problem.residual.stride}) < kMaxExtent;
 }
 
@@ -26,8 +29,9 @@ class FusedLauncher final : public LinearLauncher {
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return matmul_.workspace_bytes(); }
 
-  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const override {
-    matmul_.launch(pointers, workspace, stream);
+  void launch_group(std::span<const LinearPointers> layers, void* workspace,
+                    cudaStream_t stream) const override {
+    matmul_.launch(layers.front(), workspace, stream);
   }
 
  private:
@@ -38,12 +42,13 @@ class FusedLauncher final : public LinearLauncher {
 // rounded once. The output is done in panels to keep that workspace bounded.
 class StagedLauncher final : public LinearLauncher {
  public:
-  StagedLauncher(const LinearProblem& problem, const DeviceDescription& device)
-      : problem_(problem) {
+  // For a lone layer or a gated one.
+  StagedLauncher(const LinearGroup& group, const DeviceDescription& device) : group_(group) {
+    const LinearProblem& problem = group.first();
     if (problem.m == 0 || problem.n == 0) return;
     // A cut falls on a multiple of 256, which keeps every operand's alignment.
     const DType sum_dtype = accumulator_dtype(problem.dtype);
-    const std::int64_t capacity = kSumsBytes / size_bytes(sum_dtype);
+    const std::int64_t capacity = kSumsBytes / size_bytes(sum_dtype) / std::ssize(group.layers());
     const auto cut = [](std::int64_t extent, std::int64_t most) {
       return extent <= most ? extent : most / 256 * 256;
     };
@@ -54,29 +59,39 @@ class StagedLauncher final : public LinearLauncher {
     sums_bytes_ = round_up(panel_m_ * sums_stride_ * size_bytes(sum_dtype), 256);
     for (const std::int64_t m : {panel_m_, problem.m % panel_m_}) {
       for (const std::int64_t n : {panel_n_, problem.n % panel_n_}) {
-        if (m > 0 && n > 0) add_matmul(m, n, device);
+        if (m == 0 || n == 0) continue;
+        for (std::size_t layer = 0; layer < group.layers().size(); ++layer) {
+          add_matmul(layer, m, n, device);
+        }
       }
     }
   }
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
-    return sums_bytes_ + scratch_bytes_;
+    return group_.layers().size() * sums_bytes_ + scratch_bytes_;
   }
 
-  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const override {
-    for (std::int64_t column = 0; column < problem_.n; column += panel_n_) {
-      for (std::int64_t row = 0; row < problem_.m; row += panel_m_) {
-        LinearProblem panel = problem_;
-        panel.m = std::min(panel_m_, problem_.m - row);
-        panel.n = std::min(panel_n_, problem_.n - column);
-        const LinearPointers at = pointers_at(pointers, row, column);
-        void* sums = problem_.k > 0 ? workspace : nullptr;
-        if (sums != nullptr) {
-          matmuls_.at({panel.m, panel.n})
-              .launch({.x = at.x, .weight = at.weight, .out = sums},
-                      static_cast<char*>(workspace) + sums_bytes_, stream);
+  void launch_group(std::span<const LinearPointers> layers, void* workspace,
+                    cudaStream_t stream) const override {
+    const LinearProblem& problem = group_.first();
+    const auto part = [&](std::size_t index) {
+      return static_cast<char*>(workspace) + index * sums_bytes_;
+    };
+    for (std::int64_t column = 0; column < problem.n; column += panel_n_) {
+      for (std::int64_t row = 0; row < problem.m; row += panel_m_) {
+        LinearProblem panel = problem;
+        panel.m = std::min(panel_m_, problem.m - row);
+        panel.n = std::min(panel_n_, problem.n - column);
+        std::array<void*, 2> sums{};
+        for (std::size_t layer = 0; layer < layers.size() && problem.k > 0; ++layer) {
+          const LinearPointers at = pointers_at(group_.layers()[layer], layers[layer], row, column);
+          sums.at(layer) = part(layer);
+          matmuls_.at({layer, panel.m, panel.n})
+              .launch({.x = at.x, .weight = at.weight, .out = sums[layer]}, part(layers.size()),
+                      stream);
         }
-        launch_separate_epilogue(panel, at, sums, sums_stride_, stream);
+        launch_separate_epilogue(panel, pointers_at(problem, layers.front(), row, column), sums[0],
+                                 sums[1], sums_stride_, stream);
       }
     }
   }
@@ -84,8 +99,9 @@ class StagedLauncher final : public LinearLauncher {
  private:
   static constexpr std::int64_t kSumsBytes = 24 << 20;
 
-  void add_matmul(std::int64_t m, std::int64_t n, const DeviceDescription& device) {
-    LinearProblem plain = problem_;
+  void add_matmul(std::size_t layer, std::int64_t m, std::int64_t n,
+                  const DeviceDescription& device) {
+    LinearProblem plain = group_.layers()[layer];
     plain.m = m;
     plain.n = n;
     plain.activation = Activation::kNone;
@@ -95,11 +111,11 @@ class StagedLauncher final : public LinearLauncher {
     Matmul matmul(plain, device, kWorkspaceBytes - kSumsBytes);
     require(matmul.select({}), "cuBLASLt has no algorithm for it");
     scratch_bytes_ = std::max(scratch_bytes_, matmul.workspace_bytes());
-    matmuls_.emplace(std::pair(m, n), matmul);
+    matmuls_.emplace(std::tuple(layer, m, n), matmul);
   }
 
-  [[nodiscard]] LinearPointers pointers_at(const LinearPointers& origin, std::int64_t row,
-                                           std::int64_t column) const {
+  static LinearPointers pointers_at(const LinearProblem& p, const LinearPointers& origin,
+                                    std::int64_t row, std::int64_t column) {
     const auto move = [](const void* data, std::int64_t elements, DType dtype) -> const void* {
       if (data == nullptr) return nullptr;
       return static_cast<const char*>(data) + elements * size_bytes(dtype);
@@ -107,7 +123,6 @@ class StagedLauncher final : public LinearLauncher {
     const auto rows = [](const MatrixLayout& layout, std::int64_t count) {
       return layout.transposed ? count : count * layout.stride;
     };
-    const LinearProblem& p = problem_;
     return {move(origin.x, rows(p.x, row), p.dtype),
             move(origin.weight, rows(p.weight, column), p.dtype),
             move(origin.bias, column, p.dtype),
@@ -115,32 +130,65 @@ class StagedLauncher final : public LinearLauncher {
             const_cast<void*>(move(origin.out, rows(p.out, row) + column, p.out_dtype))};
   }
 
-  LinearProblem problem_;
+  LinearGroup group_;
   std::int64_t panel_m_ = 0;
   std::int64_t panel_n_ = 0;
   std::int64_t sums_stride_ = 0;
-  std::size_t sums_bytes_ = 0;
+  std::size_t sums_bytes_ = 0;  // Of each layer.
   std::size_t scratch_bytes_ = 0;
-  std::map<std::pair<std::int64_t, std::int64_t>, Matmul> matmuls_;  // By the panel's size.
+  // By the layer and the panel's size.
+  std::map<std::tuple<std::size_t, std::int64_t, std::int64_t>, Matmul> matmuls_;
 };
 
-}  // namespace
+class OneByOneLauncher final : public LinearLauncher {
+ public:
+  explicit OneByOneLauncher(std::vector<std::unique_ptr<const LinearLauncher>> launchers)
+      : launchers_(std::move(launchers)) {}
 
-std::unique_ptr<const LinearLauncher> make_launcher(const LinearProblem& problem,
-                                                    const DeviceDescription& device,
-                                                    const CublasLtPlan& plan) {
-  if (fits_one_call(problem)) {
-    Matmul matmul(problem, device, kWorkspaceBytes);
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    std::size_t bytes = 0;
+    for (const auto& launcher : launchers_) bytes = std::max(bytes, launcher->workspace_bytes());
+    return bytes;
+  }
+
+  void launch_group(std::span<const LinearPointers> layers, void* workspace,
+                    cudaStream_t stream) const override {
+    for (std::size_t i = 0; i < launchers_.size(); ++i) {
+      launchers_[i]->launch(layers[i], workspace, stream);
+    }
+  }
+
+ private:
+  std::vector<std::unique_ptr<const LinearLauncher>> launchers_;
+};
+
+std::unique_ptr<const LinearLauncher> launcher_for_one_output(const LinearGroup& group,
+                                                              const DeviceDescription& device,
+                                                              const CublasLtPlan& plan) {
+  if (fits_one_call(group)) {
+    Matmul matmul(group.first(), device, kWorkspaceBytes);
     if (matmul.select(plan)) return std::make_unique<FusedLauncher>(matmul);
   }
   require(!plan.algorithm, "cuBLASLt does not accept that algorithm for these operands");
-  return std::make_unique<StagedLauncher>(problem, device);
+  return std::make_unique<StagedLauncher>(group, device);
 }
 
-std::vector<CublasLtPlan> named_plans(const LinearProblem& problem,
-                                      const DeviceDescription& device) {
-  if (!fits_one_call(problem)) return {};
-  Matmul matmul(problem, device, kWorkspaceBytes);
+}  // namespace
+
+std::unique_ptr<const LinearLauncher> make_launcher(const LinearGroup& group,
+                                                    const DeviceDescription& device,
+                                                    const CublasLtPlan& plan) {
+  if (group.outputs().size() == 1) return launcher_for_one_output(group, device, plan);
+  std::vector<std::unique_ptr<const LinearLauncher>> launchers;
+  for (const LinearProblem& layer : group.layers()) {
+    launchers.push_back(launcher_for_one_output(layer, device, plan));
+  }
+  return std::make_unique<OneByOneLauncher>(std::move(launchers));
+}
+
+std::vector<CublasLtPlan> named_plans(const LinearGroup& group, const DeviceDescription& device) {
+  if (!fits_one_call(group)) return {};
+  Matmul matmul(group.first(), device, kWorkspaceBytes);
   std::vector<CublasLtPlan> plans = matmul.suggestions();
   std::erase_if(plans, [&](const CublasLtPlan& plan) { return !matmul.select(plan); });
   return plans;

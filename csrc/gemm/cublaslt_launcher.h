@@ -1,4 +1,4 @@
-// Any LinearProblem on any GPU, through cuBLASLt.
+// Any LinearGroup on any GPU, through cuBLASLt.
 #pragma once
 
 #include <memory>
@@ -8,12 +8,11 @@
 
 namespace torch_ops::cublaslt {
 
-std::unique_ptr<const LinearLauncher> make_launcher(const LinearProblem& problem,
+std::unique_ptr<const LinearLauncher> make_launcher(const LinearGroup& group,
                                                     const DeviceDescription& device,
                                                     const CublasLtPlan& plan);
 
 // The algorithms that can be asked for by name: there are some where one call does it all.
-std::vector<CublasLtPlan> named_plans(const LinearProblem& problem,
-                                      const DeviceDescription& device);
+std::vector<CublasLtPlan> named_plans(const LinearGroup& group, const DeviceDescription& device);
 
 }  // namespace torch_ops::cublaslt

@@ -11,7 +11,7 @@ namespace torch_ops {
 namespace {
 
 struct Request {
-  LinearProblem problem;
+  LinearGroup group;
   const DeviceDescription* device;
   std::optional<Plan> plan;
 
@@ -20,7 +20,7 @@ struct Request {
 
 struct RequestHash {
   std::size_t operator()(const Request& request) const {
-    const LinearProblem& problem = request.problem;
+    const LinearProblem& problem = request.group.first();
     std::size_t hash = 0;
     for (const std::int64_t part : {problem.m, problem.n, problem.k, problem.x.stride}) {
       hash = hash * 1000003 + static_cast<std::size_t>(part);
@@ -31,27 +31,32 @@ struct RequestHash {
 
 PreparedLinear prepare_choice(const Request& request, PlanChoice choice) {
   try {
-    if (const char* why = plan_obstacle(request.problem, *request.device, choice.plan)) fail(why);
+    if (const char* why = plan_obstacle(request.group, *request.device, choice.plan)) fail(why);
     const auto* own = std::get_if<Sm90Plan>(&choice.plan);
-    auto launcher = own != nullptr ? sm90::make_launcher(request.problem, *request.device, *own)
-                                   : cublaslt::make_launcher(request.problem, *request.device,
+    auto launcher = own != nullptr ? sm90::make_launcher(request.group, *request.device, *own)
+                                   : cublaslt::make_launcher(request.group, *request.device,
                                                              std::get<CublasLtPlan>(choice.plan));
     return {std::move(choice), std::move(launcher)};
   } catch (const Error& error) {
-    fail("plan '", plan_name(choice.plan), "' cannot run M=", request.problem.m,
-         ", N=", request.problem.n, ", K=", request.problem.k, ": ", error.what());
+    std::string n;
+    for (const LinearProblem& layer : request.group.outputs()) {
+      n += concat(n.empty() ? "" : "+", layer.n);
+    }
+    fail("plan '", plan_name(choice.plan), "' cannot run M=", request.group.first().m, ", N=", n,
+         ", K=", request.group.first().k, ": ", error.what());
   }
 }
 
 PreparedLinear prepare(const Request& request, const TunedPlans& tuned) {
   if (request.plan) return prepare_choice(request, {*request.plan, "it was asked for"});
-  if (const Plan* plan = tuned.find(request.problem, *request.device)) {
+  const bool is_lone = request.group.layers().size() == 1;
+  if (const Plan* plan = is_lone ? tuned.find(request.group.first(), *request.device) : nullptr) {
     try {
       return prepare_choice(request, {*plan, "the tuning cache names it"});
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): not for these options, so plan anew.
     }
   }
-  PreparedLinear prepared = prepare_choice(request, choose_plan(request.problem, *request.device));
+  PreparedLinear prepared = prepare_choice(request, choose_plan(request.group, *request.device));
   prepared.tuned_only_for_other_gpus = tuned.is_only_for_others(*request.device);
   return prepared;
 }
@@ -95,20 +100,18 @@ PreparedCache& cache() {
 
 void use_tuned_plans(std::vector<TunedPlan> plans) { cache().use(std::move(plans)); }
 
-std::shared_ptr<const PreparedLinear> prepare_linear(const LinearProblem& problem,
-                                                     cudaStream_t stream,
+std::shared_ptr<const PreparedLinear> prepare_linear(const LinearGroup& group, cudaStream_t stream,
                                                      const std::optional<Plan>& plan) {
-  return cache().get({problem, &describe_device(stream), plan});
+  return cache().get({group, &describe_device(stream), plan});
 }
 
-std::vector<Plan> linear_plans(const LinearProblem& problem, cudaStream_t stream) {
+std::vector<Plan> linear_plans(const LinearGroup& group, cudaStream_t stream) {
   const DeviceDescription& device = describe_device(stream);
   std::vector<Plan> plans;
-  for (const RankedPlan& ranked : rank_sm90_plans(problem, device)) plans.emplace_back(ranked.plan);
-  if (plan_obstacle(problem, device, CublasLtPlan{}) == nullptr) {
+  for (const RankedPlan& ranked : rank_sm90_plans(group, device)) plans.emplace_back(ranked.plan);
+  if (plan_obstacle(group, device, CublasLtPlan{}) == nullptr) {
     plans.emplace_back(CublasLtPlan{});
-    for (const CublasLtPlan& plan : cublaslt::named_plans(problem, device))
-      plans.emplace_back(plan);
+    for (const CublasLtPlan& plan : cublaslt::named_plans(group, device)) plans.emplace_back(plan);
   }
   return plans;
 }

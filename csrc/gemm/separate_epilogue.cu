@@ -16,6 +16,7 @@ template <class Sum, class Bias, class Out>
 __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProblem problem,
                                                                      LinearPointers pointers,
                                                                      const Sum* sums,
+                                                                     const Sum* factors,
                                                                      std::int64_t sums_stride) {
   const std::int64_t column = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (column >= problem.n) return;
@@ -24,12 +25,14 @@ __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProbl
   for (std::int64_t first = blockIdx.y * kRowsAtOnce; first < problem.m;
        first += gridDim.y * kRowsAtOnce) {
     Sum values[kRowsAtOnce];
+    Sum scales[kRowsAtOnce];
     Sum addends[kRowsAtOnce];
 #pragma unroll
     for (int i = 0; i < kRowsAtOnce; ++i) {
       const std::int64_t row = first + i;
       const bool inside = row < problem.m;
       values[i] = (inside && sums ? sums[row * sums_stride + column] : Sum(0)) + bias;
+      scales[i] = inside && factors ? factors[row * sums_stride + column] : Sum(1);
       addends[i] =
           inside && residual ? Sum(residual[row * problem.residual.stride + column]) : Sum(0);
     }
@@ -37,7 +40,7 @@ __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProbl
     for (int i = 0; i < kRowsAtOnce; ++i) {
       if (first + i >= problem.m) break;
       static_cast<Out*>(pointers.out)[(first + i) * problem.out.stride + column] =
-          Out(activate(problem.activation, values[i]) + addends[i]);
+          Out(activate(problem.activation, values[i]) * scales[i] + addends[i]);
     }
   }
 }
@@ -45,7 +48,8 @@ __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProbl
 }  // namespace
 
 void launch_separate_epilogue(const LinearProblem& problem, const LinearPointers& pointers,
-                              const void* sums, std::int64_t sums_stride, cudaStream_t stream) {
+                              const void* sums, const void* factors, std::int64_t sums_stride,
+                              cudaStream_t stream) {
   const dim3 grid(ceil_div(problem.n, kThreads),
                   std::min<std::int64_t>(ceil_div(problem.m, kRowsAtOnce), 65535));
   const auto launch = [&]<class Sum, class Element>(Sum, Element) {
@@ -53,7 +57,7 @@ void launch_separate_epilogue(const LinearProblem& problem, const LinearPointers
                             ? separate_epilogue_kernel<Sum, Element, Element>
                             : separate_epilogue_kernel<Sum, Element, Sum>;
     kernel<<<grid, kThreads, 0, stream>>>(problem, pointers, static_cast<const Sum*>(sums),
-                                          sums_stride);
+                                          static_cast<const Sum*>(factors), sums_stride);
   };
   switch (problem.dtype) {
     case DType::kFloat16:

@@ -4,9 +4,10 @@
 
 namespace torch_ops {
 
-// out = activation(sums + bias) + residual, on any GPU. `sums` has the accumulator's dtype; null
-// stands for zeros.
+// out = activation(sums + bias) * factors + residual, on any GPU. Sums and factors have the
+// accumulator's dtype and one stride; null stands for zeros and ones.
 void launch_separate_epilogue(const LinearProblem& problem, const LinearPointers& pointers,
-                              const void* sums, std::int64_t sums_stride, cudaStream_t stream);
+                              const void* sums, const void* factors, std::int64_t sums_stride,
+                              cudaStream_t stream);
 
 }  // namespace torch_ops

@@ -1,4 +1,4 @@
-// The schemas of linear, the checks that every device shares, and the Meta implementation.
+// The linear operators' schemas, what makes a call valid, and the Meta implementations.
 #include "ops/linear.h"
 
 #include <ATen/MemoryOverlap.h>
@@ -8,60 +8,29 @@
 
 #include <string>
 
-#include "torch_ops/core/error.h"
-#include "torch_ops/core/plan.h"
-
 namespace torch_ops::ops {
 namespace {
 
-std::string name_of(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
-
-// With symbolic sizes this adds a run-time assertion, where a comparison would force a recompile.
-bool expect_equal(const c10::SymInt& a, const c10::SymInt& b) {
-  return a.sym_eq(b).expect_true(__FILE__, __LINE__);
-}
-
-void check_beside_x(const char* name, const Tensor& tensor, const Tensor& x, at::ScalarType dtype,
-                    const char* dtype_owner) {
-  TORCH_CHECK(tensor.device() == x.device(), "linear: expected ", name, " on x's device ",
-              x.device(), ", got ", tensor.device());
-  TORCH_CHECK(tensor.scalar_type() == dtype, "linear: expected ", name, " to have ", dtype_owner,
-              " dtype ", name_of(dtype), ", got ", name_of(tensor.scalar_type()));
-}
-
-void check_shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef shape) {
-  const c10::SymIntArrayRef sizes = tensor.sym_sizes();
-  TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end(), expect_equal),
-              "linear: expected ", name, " of shape ", shape, ", got ", sizes);
-}
-
-void check_dtypes(const LinearCall& call) {
-  const at::ScalarType dtype = call.x.scalar_type();
-  const bool is_16_bit = dtype == at::kHalf || dtype == at::kBFloat16;
-  TORCH_CHECK(is_16_bit || dtype == at::kFloat || dtype == at::kDouble,
-              "linear: expected x to be float16, bfloat16, float32 or float64, got ",
-              name_of(dtype));
-  const at::ScalarType result = call.result_dtype();
-  TORCH_CHECK(result == dtype || (is_16_bit && result == at::kFloat),
-              "linear: expected out_dtype to be ", name_of(dtype), is_16_bit ? " or float32" : "",
-              ", got ", name_of(result));
-}
-
-void check_plan_name(std::optional<std::string_view> plan) {
-  if (!plan || *plan == kCpuPlan) return;
-  try {
-    parse_plan(*plan);
-  } catch (const Error& error) {
-    TORCH_CHECK(false, "linear: ", error.what());
-  }
+Tensor empty_result(const LinearCall& call) {
+  return at::empty_symint(call.result_shape(), call.x.options().dtype(call.result_dtype()));
 }
 
 Tensor linear_meta(const LinearCall& call) {
   call.check();
-  return at::empty_symint(call.result_shape(), call.x.options().dtype(call.result_dtype()));
+  return empty_result(call);
 }
 
 void linear_out_meta(const LinearCall& call, const Tensor& out) { call.check(&out); }
+
+Tensor gated_meta(const GatedCall& call) {
+  call.check();
+  return empty_result(call.gate());
+}
+
+std::vector<Tensor> multi_meta(const MultiCall& call) {
+  call.check();
+  return call.map_layers(empty_result);
+}
 
 template <class Signature>
 auto find_operator(const char* name) {
@@ -77,46 +46,46 @@ at::SymDimVector LinearCall::result_shape() const {
 }
 
 Activation LinearCall::parsed_activation() const {
-  if (!activation) return Activation::kNone;
-  const std::optional<Activation> parsed = parse_activation(*activation);
-  TORCH_CHECK(parsed, "linear: expected activation to be None, 'relu', 'gelu', 'gelu_tanh' or ",
-              "'silu', got '", *activation, "'");
-  return parsed.value_or(Activation::kNone);
+  return parse_activation(activation.value_or("")).value_or(Activation::kNone);
 }
 
 void LinearCall::check(const Tensor* out) const {
-  TORCH_CHECK(x.defined() && weight.defined(), "linear: expected a tensor as ",
-              x.defined() ? "weight" : "x", ", got None");
-  TORCH_CHECK(x.dim() >= 1, "linear: expected x of shape [..., in], got a scalar");
-  TORCH_CHECK(weight.dim() == 2, "linear: expected weight of shape [out, in], got ",
-              weight.sym_sizes());
-  TORCH_CHECK(expect_equal(x.sym_size(-1), weight.sym_size(1)), "linear: x has ", x.sym_size(-1),
-              " columns but weight has ", weight.sym_size(1), " (shapes ", x.sym_sizes(), " and ",
-              weight.sym_sizes(), "). weight is [out, in], as in nn.Linear.");
-  check_dtypes(*this);
-  check_beside_x("weight", weight, x, x.scalar_type(), "x's");
-  if (has_bias()) {
-    check_beside_x("bias", *bias, x, x.scalar_type(), "x's");
-    check_shape("bias", *bias, weight.sym_sizes().slice(0, 1));
-  }
-  if (has_residual()) {
-    check_beside_x("residual", *residual, x, result_dtype(), "the result's");
-    check_shape("residual", *residual, result_shape());
-  }
+  const LinearChecks checks(kName, x);
+  checks.weight("weight", weight);
+  checks.result_dtype(result_dtype());
+  if (has_bias()) checks.bias("bias", *bias, weight);
+  if (has_residual()) checks.like_result("residual", *residual, result_shape(), result_dtype());
   if (out != nullptr) {
-    check_beside_x("out", *out, x, result_dtype(), "the result's");
-    check_shape("out", *out, result_shape());
+    checks.like_result("out", *out, result_shape(), result_dtype());
     TORCH_CHECK(at::has_internal_overlap(*out) != at::MemOverlap::Yes,
                 "linear: expected every element of out to have its own memory, got strides ",
                 out->sym_strides());
   }
-  static_cast<void>(parsed_activation());
-  check_plan_name(plan);
+  checks.activation(activation);
+  checks.plan(plan);
 }
 
-void LinearCall::check_cpu_plan() const {
-  const std::string_view name = plan.value_or(kCpuPlan);
-  TORCH_CHECK(name == kCpuPlan, "linear: plan '", name, "' needs CUDA tensors, got x on the CPU");
+void GatedCall::check() const {
+  const LinearChecks checks(kName, x);
+  checks.weight("gate_weight", gate_weight);
+  checks.weight("up_weight", up_weight);
+  checks.shape("up_weight", up_weight, gate_weight.sym_sizes());
+  checks.activation(activation);
+  checks.plan(plan);
+}
+
+void MultiCall::check() const {
+  const LinearChecks checks(kName, x);
+  TORCH_CHECK(biases.empty() || biases.size() == weights.size(),
+              "linear_multi: expected a bias or None for each of the ", weights.size(),
+              " weights, got ", biases.size());
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    checks.weight({"weights", i}, weights[i]);
+    if (const LinearCall call = layer(i); call.has_bias()) {
+      checks.bias({"biases", i}, *call.bias, call.weight);
+    }
+  }
+  checks.plan(plan);
 }
 
 Tensor LinearCall::dispatch() const {
@@ -131,19 +100,39 @@ void LinearCall::dispatch_out(const Tensor& out) const {
   op.call(out, x, weight, bias, activation, residual, out_dtype, batch_invariant, plan);
 }
 
+Tensor GatedCall::dispatch() const {
+  static const auto op =
+      find_operator<decltype(with_gated_signature<gated_meta>)>("torch_ops::gated_linear");
+  return op.call(x, gate_weight, up_weight, activation, batch_invariant, plan);
+}
+
+std::vector<Tensor> MultiCall::dispatch() const {
+  static const auto op =
+      find_operator<decltype(with_multi_signature<multi_meta>)>("torch_ops::linear_multi");
+  return op.call(x, weights, c10::List<std::optional<Tensor>>(biases), batch_invariant, plan);
+}
+
 TORCH_LIBRARY(torch_ops, library) {
   // No argument is keyword-only: PyTorch's vmap and DTensor rules cannot take such tensors.
-  const std::string arguments =
+  const auto define = [&](const std::string& start, const char* result) {
+    const std::string schema = start + ", bool batch_invariant=False, str? plan=None) -> " + result;
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  };
+  const std::string layer =
       "Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? residual=None, "
-      "ScalarType? out_dtype=None, bool batch_invariant=False, str? plan=None";
-  const std::vector tags{at::Tag::pt2_compliant_tag};
-  library.def(("linear(" + arguments + ") -> Tensor").c_str(), tags);
-  library.def(("linear_out(Tensor(a!) out, " + arguments + ") -> ()").c_str(), tags);
+      "ScalarType? out_dtype=None";
+  define("linear(" + layer, "Tensor");
+  define("linear_out(Tensor(a!) out, " + layer, "()");
+  define("gated_linear(Tensor x, Tensor gate_weight, Tensor up_weight, str? activation='silu'",
+         "Tensor");
+  define("linear_multi(Tensor x, Tensor[] weights, Tensor?[] biases", "Tensor[]");
 }
 
 TORCH_LIBRARY_IMPL(torch_ops, Meta, library) {
   library.impl("linear", TORCH_FN(with_linear_signature<linear_meta>));
   library.impl("linear_out", TORCH_FN(with_linear_out_signature<linear_out_meta>));
+  library.impl("gated_linear", TORCH_FN(with_gated_signature<gated_meta>));
+  library.impl("linear_multi", TORCH_FN(with_multi_signature<multi_meta>));
 }
 
 }  // namespace torch_ops::ops

@@ -1,7 +1,10 @@
-// Gradients of linear, and autograd's rules for the form that writes into `out`.
+// Gradients of the linear operators, and autograd's rules for the form that writes into `out`.
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/threshold_backward.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -15,19 +18,50 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+bool has_tangent(const Tensor& tensor) { return tensor._fw_grad(0).defined(); }
+
 bool is_differentiated(const Tensor& tensor) {
-  return (tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
+  return (tensor.requires_grad() && at::GradMode::is_enabled()) || has_tangent(tensor);
 }
 
-bool is_differentiated(const LinearCall& call) {
-  return is_differentiated(call.x) || is_differentiated(call.weight) ||
-         (call.has_bias() && is_differentiated(*call.bias)) ||
-         (call.has_residual() && is_differentiated(*call.residual));
+using TensorTest = bool (*)(const Tensor&);
+
+bool any_input(const LinearCall& call, TensorTest test) {
+  return test(call.x) || test(call.weight) || (call.has_bias() && test(*call.bias)) ||
+         (call.has_residual() && test(*call.residual));
 }
 
-Tensor dispatch_below_autograd(const LinearCall& call) {
+bool any_input(const GatedCall& call, TensorTest test) {
+  return any_input(call.gate(), test) || test(call.up_weight);
+}
+
+bool any_input(const MultiCall& call, TensorTest test) {
+  for (std::size_t i = 0; i < call.weights.size(); ++i) {
+    if (any_input(call.layer(i), test)) return true;
+  }
+  return false;
+}
+
+template <class Call>
+auto dispatch_below_autograd(const Call& call) {
   const at::AutoDispatchBelowADInplaceOrView below;
   return call.dispatch();
+}
+
+Tensor activated(Activation activation, const Tensor& input) {
+  switch (activation) {
+    case Activation::kRelu:
+      return input.relu();
+    case Activation::kGelu:
+      return at::gelu(input, "none");
+    case Activation::kGeluTanh:
+      return at::gelu(input, "tanh");
+    case Activation::kSilu:
+      return at::silu(input);
+    case Activation::kNone:
+      break;
+  }
+  return input;
 }
 
 Tensor through_activation(Activation activation, const Tensor& grad, const Tensor& input) {
@@ -55,13 +89,24 @@ Tensor as_matrix(const Tensor& tensor) {
   return tensor.reshape_symint({rows, tensor.sym_size(-1)});
 }
 
+// What an activation or a gate was applied to. It was never stored; that is the point of fusing.
+Tensor recomputed_sums(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias) {
+  const at::ScalarType wide = at::toOpMathType(x.scalar_type());
+  return LinearCall{x, weight, bias, {}, {}, wide, false, {}}.dispatch();
+}
+
+Tensor weight_gradient(const Tensor& grad, const Tensor& x) {
+  return as_matrix(grad).t().mm(as_matrix(x));
+}
+
+// These functions only attach a gradient to a result that is already there. So each of
+// linear_multi's results has a graph of its own, as if it came from a separate layer.
 class LinearFunction : public torch::autograd::Function<LinearFunction> {
  public:
   // apply() finds the tensors among its own arguments, so they come beside the call.
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
                         const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
-                        const LinearCall* call) {
-    Tensor result = dispatch_below_autograd(*call);
+                        const LinearCall* call, const Tensor* result) {
     // As in F.linear, an operand that no gradient needs is not kept alive.
     const Activation activation = call->parsed_activation();
     const auto kept_if = [&](bool needed, const Tensor& tensor) {
@@ -74,7 +119,7 @@ class LinearFunction : public torch::autograd::Function<LinearFunction> {
     context->saved_data["dtype"] = x.scalar_type();
     context->saved_data["has_bias"] = call->has_bias();
     context->saved_data["has_residual"] = residual && residual->defined();
-    return result;
+    return *result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -87,16 +132,14 @@ class LinearFunction : public torch::autograd::Function<LinearFunction> {
 
     Tensor grad = grads[0];
     if (activation != Activation::kNone) {
-      // The activation's input was never stored; that is the point of fusing it.
-      const at::ScalarType wide = at::toOpMathType(dtype);
-      const Tensor input = LinearCall{x, weight, saved[2], {}, {}, wide, false, {}}.dispatch();
-      grad = through_activation(activation, grad.to(wide), input);
+      const Tensor sums = recomputed_sums(x, weight, saved[2]);
+      grad = through_activation(activation, grad.to(sums.scalar_type()), sums);
     }
     grad = grad.to(dtype);
 
-    variable_list result(5);
+    variable_list result(6);
     if (context->needs_input_grad(0)) result[0] = grad.matmul(weight);
-    if (context->needs_input_grad(1)) result[1] = as_matrix(grad).t().mm(as_matrix(x));
+    if (context->needs_input_grad(1)) result[1] = weight_gradient(grad, x);
     // needs_input_grad counts only the tensors that were given.
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
       result[2] = as_matrix(grad).sum(0);
@@ -106,13 +149,91 @@ class LinearFunction : public torch::autograd::Function<LinearFunction> {
   }
 };
 
+class GatedFunction : public torch::autograd::Function<GatedFunction> {
+ public:
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& gate_weight,
+                        const Tensor& up_weight, Activation activation, const Tensor* result) {
+    context->save_for_backward({x, gate_weight, up_weight});
+    context->saved_data["activation"] = static_cast<std::int64_t>(activation);
+    return *result;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list saved = context->get_saved_variables();
+    const Tensor& x = saved[0];
+    const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+
+    const Tensor gate = recomputed_sums(x, saved[1], {});
+    const Tensor grad = grads[0].to(gate.scalar_type());
+    const Tensor gate_grad =
+        through_activation(activation, grad * recomputed_sums(x, saved[2], {}), gate)
+            .to(x.scalar_type());
+    const Tensor up_grad = (grad * activated(activation, gate)).to(x.scalar_type());
+
+    variable_list result(5);
+    if (context->needs_input_grad(0)) {
+      result[0] = gate_grad.matmul(saved[1]) + up_grad.matmul(saved[2]);
+    }
+    if (context->needs_input_grad(1)) result[1] = weight_gradient(gate_grad, x);
+    if (context->needs_input_grad(2)) result[2] = weight_gradient(up_grad, x);
+    return result;
+  }
+};
+
+// A Function written in C++ has no forward mode, and torch.func refuses it. There PyTorch's own
+// operators take the whole call.
+template <class Call>
+bool is_left_to_pytorch(const Call& call) {
+  const bool is_in_transform =
+      c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+  if (!is_in_transform && !any_input(call, has_tangent)) return false;
+  call.check();
+  TORCH_CHECK(!call.batch_invariant && !call.plan, Call::kName,
+              ": forward-mode and torch.func derivatives run on PyTorch's kernels, so they take "
+              "neither batch_invariant=True nor a plan");
+  return true;
+}
+
+Tensor by_pytorch(const LinearCall& call) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::ScalarType dtype = call.result_dtype();
+  const Tensor bias = call.has_bias() ? call.bias->to(dtype) : Tensor();
+  const Tensor result = activated(call.parsed_activation(),
+                                  at::linear(call.x.to(dtype), call.weight.to(dtype), bias));
+  return call.has_residual() ? result + *call.residual : result;
+}
+
+Tensor with_gradient(const LinearCall& call, const Tensor& result) {
+  return LinearFunction::apply(call.x, call.weight, call.bias, call.residual, &call, &result);
+}
+
 Tensor linear_autograd(const LinearCall& call) {
-  if (!is_differentiated(call)) return dispatch_below_autograd(call);
-  return LinearFunction::apply(call.x, call.weight, call.bias, call.residual, &call);
+  if (!any_input(call, is_differentiated)) return dispatch_below_autograd(call);
+  if (is_left_to_pytorch(call)) return by_pytorch(call);
+  return with_gradient(call, dispatch_below_autograd(call));
+}
+
+Tensor gated_autograd(const GatedCall& call) {
+  if (!any_input(call, is_differentiated)) return dispatch_below_autograd(call);
+  if (is_left_to_pytorch(call)) return by_pytorch(call.gate()) * by_pytorch(call.up());
+  const Tensor result = dispatch_below_autograd(call);
+  return GatedFunction::apply(call.x, call.gate_weight, call.up_weight,
+                              call.gate().parsed_activation(), &result);
+}
+
+std::vector<Tensor> multi_autograd(const MultiCall& call) {
+  if (!any_input(call, is_differentiated)) return dispatch_below_autograd(call);
+  if (is_left_to_pytorch(call)) return call.map_layers(by_pytorch);
+  std::vector<Tensor> results = dispatch_below_autograd(call);
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    results[i] = with_gradient(call.layer(i), results[i]);
+  }
+  return results;
 }
 
 void linear_out_autograd(const LinearCall& call, const Tensor& out) {
-  TORCH_CHECK(!is_differentiated(call) && !is_differentiated(out),
+  TORCH_CHECK(!any_input(call, is_differentiated) && !is_differentiated(out),
               "linear: out= does not support automatic differentiation, but an argument requires "
               "grad. Leave out= away, or use torch.no_grad().");
   const at::AutoDispatchBelowAutograd below;
@@ -132,6 +253,8 @@ void linear_out_counting_the_write(const LinearCall& call, const Tensor& out) {
 TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
   library.impl("linear", TORCH_FN(with_linear_signature<linear_autograd>));
   library.impl("linear_out", TORCH_FN(with_linear_out_signature<linear_out_autograd>));
+  library.impl("gated_linear", TORCH_FN(with_gated_signature<gated_autograd>));
+  library.impl("linear_multi", TORCH_FN(with_multi_signature<multi_autograd>));
 }
 
 TORCH_LIBRARY_IMPL(torch_ops, ADInplaceOrView, library) {

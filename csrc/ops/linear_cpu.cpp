@@ -1,4 +1,4 @@
-// linear on the CPU: the same results, with no claim to speed.
+// The linear operators on the CPU: the same results, with no claim to speed.
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
@@ -55,7 +55,6 @@ void activate_each(Activation activation, const Tensor& sums) {
 }
 
 Tensor unrounded_result(const LinearCall& call) {
-  call.check_cpu_plan();
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType wide = at::toOpMathType(call.x.scalar_type());
   const Tensor x = call.x.to(wide).contiguous();
@@ -83,11 +82,23 @@ void linear_out_cpu(const LinearCall& call, const Tensor& out) {
   out.copy_(unrounded_result(call));
 }
 
+Tensor gated_cpu(const GatedCall& call) {
+  call.check();
+  return unrounded_result(call.gate()).mul_(unrounded_result(call.up())).to(call.x.scalar_type());
+}
+
+std::vector<Tensor> multi_cpu(const MultiCall& call) {
+  call.check();
+  return call.map_layers(linear_cpu);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {
   library.impl("linear", TORCH_FN(with_linear_signature<linear_cpu>));
   library.impl("linear_out", TORCH_FN(with_linear_out_signature<linear_out_cpu>));
+  library.impl("gated_linear", TORCH_FN(with_gated_signature<gated_cpu>));
+  library.impl("linear_multi", TORCH_FN(with_multi_signature<multi_cpu>));
 }
 
 }  // namespace torch_ops::ops

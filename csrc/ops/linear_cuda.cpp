@@ -1,5 +1,5 @@
-// linear on CUDA: tensors become a LinearProblem and pointers, and the kernel library does the
-// rest.
+// The linear operators on CUDA: tensors become a LinearGroup and pointers, and the kernel library
+// does the rest.
 #include "ops/linear_cuda.h"
 
 #include <ATen/Context.h>
@@ -16,40 +16,72 @@
 namespace torch_ops::ops {
 namespace {
 
-// A call as the kernel library takes it. An input whose strides it cannot take is copied.
-class LoweredCall {
+// One launch as the kernel library takes it. An input whose strides it cannot take is copied.
+class Launch {
  public:
-  // Without `out`, the problem is for a new, contiguous result.
-  LoweredCall(const LinearCall& call, const Tensor* out)
-      : device_(call.x.device()), stream_(c10::cuda::getCurrentCUDAStream(call.x.get_device())) {
+  // Takes what the layers share.
+  template <class Call>
+  explicit Launch(const Call& call)
+      : op_(Call::kName),
+        is_gated_(std::is_same_v<Call, GatedCall>),
+        device_(call.x.device()),
+        stream_(c10::cuda::getCurrentCUDAStream(call.x.get_device())),
+        plan_name_(call.plan) {
     const at::IntArrayRef sizes = call.x.sizes();
-    problem_.m = c10::multiply_integers(sizes.begin(), sizes.end() - 1);
-    problem_.n = call.weight.size(0);
-    problem_.k = sizes.back();
-    problem_.dtype = to_dtype(call.x.scalar_type());
-    problem_.out_dtype = to_dtype(call.result_dtype());
-    problem_.activation = call.parsed_activation();
-    problem_.batch_invariant = call.batch_invariant;
-    problem_.allow_tf32 =
-        problem_.dtype == DType::kFloat32 &&
+    shared_.m = c10::multiply_integers(sizes.begin(), sizes.end() - 1);
+    shared_.k = sizes.back();
+    shared_.dtype = to_dtype(call.x.scalar_type());
+    shared_.batch_invariant = call.batch_invariant;
+    shared_.allow_tf32 =
+        shared_.dtype == DType::kFloat32 &&
         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
             at::Float32Precision::TF32;
-    pointers_.x = lower(call.x, Transposed::kAllowed, problem_.x);
-    pointers_.weight = lower(call.weight, Transposed::kAllowed, problem_.weight);
-    if (call.has_bias()) pointers_.bias = lower(*call.bias, Transposed::kRefused, problem_.bias);
+    x_ = lower(call.x, Transposed::kAllowed, shared_.x);
+  }
+
+  // Without `out`, the layer is planned for a new, contiguous result.
+  void add(const LinearCall& call, const Tensor* out = nullptr) {
+    LinearProblem& layer = layers_.emplace_back(shared_);
+    LinearPointers& pointers = pointers_.emplace_back();
+    layer.n = call.weight.size(0);
+    layer.out_dtype = to_dtype(call.result_dtype());
+    layer.activation = call.parsed_activation();
+    pointers.x = x_;
+    pointers.weight = lower(call.weight, Transposed::kAllowed, layer.weight);
+    if (call.has_bias()) pointers.bias = lower(*call.bias, Transposed::kRefused, layer.bias);
     if (call.has_residual()) {
-      pointers_.residual = lower(*call.residual, Transposed::kRefused, problem_.residual);
+      pointers.residual = lower(*call.residual, Transposed::kRefused, layer.residual);
     }
-    problem_.out = MatrixLayout::of(nullptr, problem_.n, problem_.out_dtype);
+    layer.out = MatrixLayout::of(nullptr, layer.n, layer.out_dtype);
     if (out != nullptr) {
-      problem_.out = matrix_layout(*out, Transposed::kRefused).value();
-      pointers_.out = out->mutable_data_ptr();
+      layer.out = matrix_layout(*out, Transposed::kRefused).value();
+      pointers.out = out->mutable_data_ptr();
     }
-    if (call.plan) plan_ = parse_plan(*call.plan);
+  }
+
+  void add(const GatedCall& call, const Tensor* out = nullptr) {
+    add(call.gate(), out);
+    add(call.up());
+  }
+
+  // As many layers as fit, from `next` on, which moves past them.
+  void add(const MultiCall& call, std::size_t& next, const Tensor* outs) {
+    for (; next < call.weights.size() && layers_.size() < kMaxLayers; ++next) {
+      if (call.weights[next].size(0) > 0) add(call.layer(next), outs ? outs + next : nullptr);
+    }
+  }
+
+  void add(const MultiCall& call) {
+    std::size_t next = 0;
+    add(call, next, nullptr);
+    TORCH_CHECK(!layers_.empty(), op_, ": there is no layer to plan for");
   }
 
   [[nodiscard]] auto prepare() const {
-    auto prepared = prepare_linear(problem_, stream_, plan_);
+    auto prepared = naming_the_op([&] {
+      return prepare_linear(group(), stream_,
+                            plan_name_ ? std::optional(parse_plan(*plan_name_)) : std::nullopt);
+    });
     if (prepared->tuned_only_for_other_gpus) {
       TORCH_WARN_ONCE("torch_ops: the tuning cache is for another GPU than this ",
                       describe_device(stream_).name, ", so the default plans are used.");
@@ -57,20 +89,27 @@ class LoweredCall {
     return prepared;
   }
 
-  [[nodiscard]] auto plans() const { return linear_plans(problem_, stream_); }
+  [[nodiscard]] auto plans() const {
+    return naming_the_op([&] { return linear_plans(group(), stream_); });
+  }
 
-  void launch() const {
-    if (problem_.m == 0 || problem_.n == 0) return;
+  void run() const {
+    if (shared_.m == 0 || layers_.empty() || layers_.front().n == 0) return;
     const auto prepared = prepare();
     // The allocator hands this memory on only in stream order, and keeps it for a graph's lifetime.
     at::DataPtr workspace;
     if (const std::size_t bytes = prepared->launcher->workspace_bytes(); bytes > 0) {
       workspace = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
     }
-    prepared->launcher->launch(pointers_, workspace.get(), stream_);
+    naming_the_op([&] { prepared->launcher->launch_group(pointers_, workspace.get(), stream_); });
   }
 
  private:
+  [[nodiscard]] LinearGroup group() const {
+    if (is_gated_) return LinearGroup::gated(layers_[0], layers_[1].weight);
+    return layers_.size() == 1 ? layers_.front() : LinearGroup::siblings(layers_);
+  }
+
   const void* lower(const Tensor& tensor, Transposed transposed, MatrixLayout& layout) {
     if (const auto as_it_is = matrix_layout(tensor, transposed)) {
       layout = *as_it_is;
@@ -81,31 +120,37 @@ class LoweredCall {
     return copy.const_data_ptr();
   }
 
+  template <class Function>
+  std::invoke_result_t<Function> naming_the_op(Function function) const {
+    try {
+      return function();
+    } catch (const Error& error) {
+      TORCH_CHECK(false, op_, ": ", error.what());
+    }
+  }
+
+  const char* op_;
+  bool is_gated_;
   c10::cuda::CUDAGuard device_;
   cudaStream_t stream_;
-  LinearProblem problem_;
-  LinearPointers pointers_;
-  std::optional<Plan> plan_;
+  std::optional<std::string_view> plan_name_;
+  LinearProblem shared_;
+  const void* x_;
+  c10::SmallVector<LinearProblem, kMaxLayers> layers_;
+  c10::SmallVector<LinearPointers, kMaxLayers> pointers_;
   std::vector<Tensor> copies_;
 };
 
-template <class Function>
-auto naming_the_op(Function function) {
-  try {
-    return function();
-  } catch (const Error& error) {
-    TORCH_CHECK(false, "linear: ", error.what());
-  }
+Tensor empty_result(const LinearCall& call) {
+  return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(call.result_shape()), call.result_dtype(),
+                                call.x.device(), std::nullopt);
 }
 
-void launch(const LinearCall& call, const Tensor& out) {
-  naming_the_op([&] { LoweredCall(call, &out).launch(); });
-}
-
-Tensor launch_into_new(const LinearCall& call) {
-  Tensor out = at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(call.result_shape()),
-                                      call.result_dtype(), call.x.device(), std::nullopt);
-  launch(call, out);
+template <class Call>
+Tensor filled(const Call& call, Tensor out) {
+  Launch launch(call);
+  launch.add(call, &out);
+  launch.run();
   return out;
 }
 
@@ -122,39 +167,66 @@ bool can_write_directly(const LinearCall& call, const Tensor& out) {
 
 Tensor linear_cuda(const LinearCall& call) {
   call.check();
-  return launch_into_new(call);
+  return filled(call, empty_result(call));
 }
 
 void linear_out_cuda(const LinearCall& call, const Tensor& out) {
   call.check(&out);
   if (can_write_directly(call, out)) {
-    launch(call, out);
+    filled(call, out);
   } else {
-    out.copy_(launch_into_new(call));
+    out.copy_(filled(call, empty_result(call)));
   }
+}
+
+Tensor gated_cuda(const GatedCall& call) {
+  call.check();
+  return filled(call, empty_result(call.gate()));
+}
+
+std::vector<Tensor> multi_cuda(const MultiCall& call) {
+  call.check();
+  std::vector<Tensor> outs = call.map_layers(empty_result);
+  for (std::size_t next = 0; next < outs.size();) {
+    Launch launch(call);
+    launch.add(call, next, outs.data());
+    launch.run();
+  }
+  return outs;
 }
 
 }  // namespace
 
-std::vector<std::string> cuda_plan_names(const LinearCall& call) {
-  return naming_the_op([&] {
-    std::vector<std::string> names;
-    for (const Plan& plan : LoweredCall(call, nullptr).plans()) names.push_back(plan_name(plan));
-    return names;
-  });
+template <class Call>
+std::vector<std::string> cuda_plan_names(const Call& call) {
+  Launch launch(call);
+  launch.add(call);
+  std::vector<std::string> names;
+  for (const Plan& plan : launch.plans()) names.push_back(plan_name(plan));
+  return names;
 }
 
-LinearExplanation explain_cuda(const LinearCall& call) {
-  return naming_the_op([&] {
-    const auto prepared = LoweredCall(call, nullptr).prepare();
-    return LinearExplanation{plan_name(prepared->choice.plan), prepared->choice.reason,
-                             prepared->launcher->workspace_bytes()};
-  });
+template <class Call>
+LinearExplanation explain_cuda(const Call& call) {
+  Launch launch(call);
+  launch.add(call);
+  const auto prepared = launch.prepare();
+  return {plan_name(prepared->choice.plan), prepared->choice.reason,
+          prepared->launcher->workspace_bytes()};
 }
+
+template std::vector<std::string> cuda_plan_names(const LinearCall&);
+template std::vector<std::string> cuda_plan_names(const GatedCall&);
+template std::vector<std::string> cuda_plan_names(const MultiCall&);
+template LinearExplanation explain_cuda(const LinearCall&);
+template LinearExplanation explain_cuda(const GatedCall&);
+template LinearExplanation explain_cuda(const MultiCall&);
 
 TORCH_LIBRARY_IMPL(torch_ops, CUDA, library) {
   library.impl("linear", TORCH_FN(with_linear_signature<linear_cuda>));
   library.impl("linear_out", TORCH_FN(with_linear_out_signature<linear_out_cuda>));
+  library.impl("gated_linear", TORCH_FN(with_gated_signature<gated_cuda>));
+  library.impl("linear_multi", TORCH_FN(with_multi_signature<multi_cuda>));
 }
 
 }  // namespace torch_ops::ops

@@ -15,7 +15,10 @@ struct LinearExplanation {
   std::size_t workspace_bytes = 0;
 };
 
-std::vector<std::string> cuda_plan_names(const LinearCall& call);
-LinearExplanation explain_cuda(const LinearCall& call);
+// A MultiCall is answered for its first launch.
+template <class Call>
+std::vector<std::string> cuda_plan_names(const Call& call);
+template <class Call>
+LinearExplanation explain_cuda(const Call& call);
 
 }  // namespace torch_ops::ops

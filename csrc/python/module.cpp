@@ -18,6 +18,7 @@ namespace py = pybind11;
 PYBIND11_MODULE(_C, module) {
   py::class_<sm90::KernelConfig>(module, "KernelConfig")
       .def_property_readonly("max_rows", &sm90::KernelConfig::max_rows)
+      .def_readonly("gated", &sm90::KernelConfig::gated)
       .def_readonly("max_tokens", &sm90::KernelConfig::max_tokens)
       .def_readonly("blocks_per_sm", &sm90::KernelConfig::blocks_per_sm);
   module.attr("KERNEL_CONFIGS") = py::cast(sm90::kKernelConfigs, py::return_value_policy::copy);

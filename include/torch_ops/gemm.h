@@ -10,10 +10,11 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "torch_ops/core/device_description.h"
-#include "torch_ops/core/linear_problem.h"
+#include "torch_ops/core/linear_group.h"
 #include "torch_ops/core/plan.h"
 #include "torch_ops/core/planner.h"
 #include "torch_ops/core/tuned_plans.h"
@@ -29,14 +30,19 @@ struct LinearPointers {
   void* out = nullptr;
 };
 
-// One problem under one plan, with all the work done that does not need the addresses.
+// One layer or group under one plan, with all the work done that does not need the addresses.
 class LinearLauncher {
  public:
   virtual ~LinearLauncher() = default;
   [[nodiscard]] virtual std::size_t workspace_bytes() const = 0;
   // The workspace is aligned to 256 bytes and need not be initialised.
-  virtual void launch(const LinearPointers& pointers, void* workspace,
-                      cudaStream_t stream) const = 0;
+  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const {
+    launch_group({&pointers, 1}, workspace, stream);
+  }
+  // Takes each layer's pointers, in the group's order and all with the same x. A gate's partner
+  // has no `out`.
+  virtual void launch_group(std::span<const LinearPointers> layers, void* workspace,
+                            cudaStream_t stream) const = 0;
 };
 
 struct PreparedLinear {
@@ -46,14 +52,13 @@ struct PreparedLinear {
 };
 
 // Cached. Throws if `plan` is given and cannot run.
-std::shared_ptr<const PreparedLinear> prepare_linear(const LinearProblem& problem,
-                                                     cudaStream_t stream,
+std::shared_ptr<const PreparedLinear> prepare_linear(const LinearGroup& group, cudaStream_t stream,
                                                      const std::optional<Plan>& plan = {});
 
 // Our plans, the most promising first, then cuBLASLt's own choice and its other candidates.
-std::vector<Plan> linear_plans(const LinearProblem& problem, cudaStream_t stream);
+std::vector<Plan> linear_plans(const LinearGroup& group, cudaStream_t stream);
 
-// From now on these go before the planner's choice, where they can run.
+// From now on these go before the planner's choice for lone layers, where they can run.
 void use_tuned_plans(std::vector<TunedPlan> plans);
 
 // The SMs that the stream may use. The reference stays valid.

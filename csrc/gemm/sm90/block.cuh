@@ -17,6 +17,9 @@ struct Variant {
   using Element = ElementType;
   static constexpr int kConsumers = kKernelConfigs[kIndex].consumers;
   static constexpr int kSlabs = kKernelConfigs[kIndex].slabs;
+  static constexpr bool kIsGated = kKernelConfigs[kIndex].gated;
+  static constexpr int kWeights = kKernelConfigs[kIndex].weights();
+  static constexpr int kOutputSlabs = kSlabs / kWeights;
   static constexpr int kTokenGroups = kKernelConfigs[kIndex].max_tokens / kTokenGroup;
   static constexpr int kLaunchRegisters = kKernelConfigs[kIndex].launch_registers();
   static constexpr int kConsumerRegisters = kKernelConfigs[kIndex].consumer_registers;
@@ -42,7 +45,7 @@ struct Block {
   // Whether threads bring the weight. Producers that gave their registers away cannot.
   template <class V>
   __device__ __forceinline__ bool copies_weight() const {
-    return V::kConsumerRegisters == 0 && params.unaligned_weight.piece_bytes > 0;
+    return V::kConsumerRegisters == 0 && params.unaligned_weights.piece_bytes > 0;
   }
 
   // The first of the blocks that fill each other's rings.
@@ -58,14 +61,24 @@ struct Block {
   __device__ __forceinline__ SharedAddress stage(int slot) const {
     return shared + slot * params.shared.stage_bytes;
   }
+  // From a gate's box to its partner's.
+  __device__ __forceinline__ int partner_offset() const {
+    return params.tiles.tile_rows * kBoxRowBytes;
+  }
 };
+
+// Within the tile. A gated consumer's slabs cover the same rows.
+template <class V>
+__device__ __forceinline__ int first_row_of_slab(int consumer, int slab) {
+  return (consumer * V::kOutputSlabs + slab % V::kOutputSlabs) * kSlabRows;
+}
 
 // The part of a tile that one slab of one consumer holds.
 template <class V>
 __device__ __forceinline__ Tile slab_of(Tile tile, int consumer, int slab) {
-  const int row = (consumer * V::kSlabs + slab) * kSlabRows;
+  const int row = first_row_of_slab<V>(consumer, slab);
   return {tile.first_row + row, clipped_size(row, kSlabRows, tile.rows), tile.first_token,
-          tile.tokens};
+          tile.tokens, tile.layer};
 }
 
 __device__ __forceinline__ int consumer_thread() {

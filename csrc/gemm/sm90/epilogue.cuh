@@ -1,4 +1,5 @@
-// From a consumer's sums to the output: bias, activation and residual in fp32, then one rounding.
+// From a consumer's sums to the output: bias, activation and residual, or the gating, in fp32, then
+// one rounding.
 #pragma once
 
 #include "gemm/sm90/block.cuh"
@@ -18,20 +19,22 @@ class Epilogue {
   // Asks for the bias and the residual, which then arrive during the mainloop.
   __device__ __forceinline__ void prepare(Tile tile) const {
 #pragma unroll
-    for (int slab = 0; slab < V::kSlabs; ++slab) {
+    for (int slab = 0; slab < V::kOutputSlabs; ++slab) {
       const Tile part = slab_of<V>(tile, consumer(), slab);
       if (part.rows == 0) continue;
-      if (params_.bias != nullptr && own_row() < part.rows)
-        prefetch_to_l1(bias() + part.first_row + own_row());
+      if (bias(tile) != nullptr && own_row() < part.rows)
+        prefetch_to_l1(bias(tile) + part.first_row + own_row());
       if (params_.residual != nullptr) prefetch_residual(part);
       __syncwarp();
     }
   }
 
   __device__ __forceinline__ void store(Tile tile, Accumulator<V>& sums, int last_slot) const {
-    if (params_.bias != nullptr) add_bias(tile, sums);
+    if (!V::kIsGated && bias(tile) != nullptr) add_bias(tile, sums);
     activate_in_place(tile, sums);
-    if (params_.fp32_out) {
+    if constexpr (V::kIsGated) {
+      multiply_by_partner(tile, sums);
+    } else if (params_.fp32_out) {
       store_fp32(tile, sums);
       return;
     }
@@ -39,7 +42,7 @@ class Epilogue {
     finish();
     sync_all_consumers<V>();
     const OutputBuffer<V> buffer(block_, consumer(), tile, last_slot);
-    if (params_.residual != nullptr) {
+    if (!V::kIsGated && params_.residual != nullptr) {
       buffer.load_residual();
       for_each_step(tile, [&](int slab, int token) {
         buffer.put(slab, token, &sums[slab][token / 2], true);
@@ -65,7 +68,7 @@ class Epilogue {
     for (int token = 0; token < 16 * kSlabSteps; token += 16) {
       if (token >= tile.tokens) break;
 #pragma unroll
-      for (int slab = 0; slab < V::kSlabs; ++slab) visit(slab, token);
+      for (int slab = 0; slab < V::kOutputSlabs; ++slab) visit(slab, token);
     }
   }
 
@@ -83,12 +86,12 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void add_bias(Tile tile, Accumulator<V>& sums) const {
-    float addends[V::kSlabs][2];
+    float addends[V::kOutputSlabs][2];
 #pragma unroll
-    for (int i = 0; i < 2 * V::kSlabs; ++i) {
+    for (int i = 0; i < 2 * V::kOutputSlabs; ++i) {
       const Tile part = slab_of<V>(tile, consumer(), i / 2);
       const int row = own_row() + i % 2 * 8;
-      addends[i / 2][i % 2] = row < part.rows ? bias()[part.first_row + row] : Element{};
+      addends[i / 2][i % 2] = row < part.rows ? bias(tile)[part.first_row + row] : Element{};
     }
     for_each_step(tile, [&](int slab, int token) {
 #pragma unroll
@@ -105,25 +108,32 @@ class Epilogue {
     });
   }
 
+  static __device__ __forceinline__ void multiply_by_partner(Tile tile, Accumulator<V>& sums) {
+    for_each_step(tile, [&](int /*slab*/, int token) {
+#pragma unroll
+      for (int i = token / 2; i < token / 2 + 8; ++i) sums[0][i] *= sums[1][i];
+    });
+  }
+
   // A loop, since the addresses and bounds of every step would be much of the kernel's code.
   __device__ __forceinline__ void store_fp32(Tile tile, const Accumulator<V>& sums) const {
 #pragma unroll 1
-    for (int index = 0; index < ceil_div(tile.tokens, 16) * V::kSlabs; ++index) {
+    for (int index = 0; index < ceil_div(tile.tokens, 16) * V::kOutputSlabs; ++index) {
       float values[8];
       pick_step(sums, index, values);
-      store_fp32_step(slab_of<V>(tile, consumer(), index % V::kSlabs), index / V::kSlabs * 16,
-                      values);
+      store_fp32_step(slab_of<V>(tile, consumer(), index % V::kOutputSlabs),
+                      index / V::kOutputSlabs * 16, values);
     }
   }
 
   // Registers take only constant indices, so this is a binary search in code.
-  template <int kFirst = 0, int kEnd = kSlabSteps * V::kSlabs>
+  template <int kFirst = 0, int kEnd = kSlabSteps * V::kOutputSlabs>
   static __device__ __forceinline__ void pick_step(const Accumulator<V>& sums, int index,
                                                    float (&values)[8]) {
     if constexpr (kFirst + 1 == kEnd) {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        values[i] = opaque(sums[kFirst % V::kSlabs][kFirst / V::kSlabs * 8 + i]);
+        values[i] = opaque(sums[kFirst % V::kOutputSlabs][kFirst / V::kOutputSlabs * 8 + i]);
     } else if (constexpr int kMiddle = (kFirst + kEnd) / 2; index < kMiddle) {
       pick_step<kFirst, kMiddle>(sums, index, values);
     } else {
@@ -151,12 +161,13 @@ class Epilogue {
           static_cast<const float*>(params_.residual), params_.residual_stride,
           [](float& value, const float& residual) { value = __fadd_rn(value, residual); });
     }
-    for_each_value(static_cast<float*>(params_.out), params_.out_stride,
+    const LayerOutput& output = params_.outputs[part.layer];
+    for_each_value(static_cast<float*>(output.data), output.stride,
                    [](float value, float& out) { out = value; });
   }
 
-  __device__ __forceinline__ const Element* bias() const {
-    return static_cast<const Element*>(params_.bias);
+  __device__ __forceinline__ const Element* bias(Tile tile) const {
+    return static_cast<const Element*>(params_.outputs[tile.layer].bias);
   }
   __device__ __forceinline__ int consumer() const { return warp_ / 4; }
 

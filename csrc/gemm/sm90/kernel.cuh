@@ -3,7 +3,8 @@
 //   producers --TMA--> [ ring of stages ] --wgmma--> consumers --(split-K)--> epilogue
 //
 // The weight takes wgmma's fixed 64-row side and the tokens its free side, so a batch of 8 costs
-// the tensor cores a batch of 8.
+// the tensor cores a batch of 8. Sibling layers only add tiles, and a gated layer's tile has the
+// same rows of two weights.
 #pragma once
 
 #include "gemm/sm90/block.cuh"
@@ -24,7 +25,7 @@ __device__ __forceinline__ void run_consumer(const Block& block, int warp) {
   for (int patch = cluster::index(); patch < tiles.patches(); patch += cluster::count()) {
     Tile tile = block.tile(patch);
     wait_for_previous_kernel();
-    epilogue.prepare(tile);
+    if constexpr (!V::kIsGated) epilogue.prepare(tile);
     mainloop.multiply(sums, tile.tokens);
     const int last_slot = mainloop.last_slot();
     // After the last tile nothing refills the slot, so the epilogue can use it even so.
@@ -54,9 +55,9 @@ __global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(
   const int producer = warp - kConsumerWarps;
 
   if (producer == 0) {
-    prefetch_descriptors(block);
+    prefetch_descriptors<V>(block);
   } else if (producer == 1) {
-    prefetch_first_weights(block);
+    prefetch_first_weights<V>(block);
   } else if (warp == 0 && elect_one_lane()) {
     // Every lane of a copying warp reports for itself.
     const int fillers = block.copies_weight<V>() ? 1 + kWarpThreads : kProducerWarps;
@@ -70,9 +71,9 @@ __global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(
   if (producer >= 0) {
     if constexpr (V::kConsumerRegisters > 0) shrink_warpgroup_registers<kProducerRegisters<V>>();
     if (producer > 0 && block.copies_weight<V>()) {
-      run_unaligned_producer(block, producer - 1);
+      run_unaligned_producer<V>(block, producer - 1);
     } else if (producer < kProducerWarps) {
-      run_producer(block, /*is_weight=*/producer == 1);
+      run_producer<V>(block, /*is_weight=*/producer == 1);
     }
     if (shape.split_k > 1) wait_until_inboxes_are_free(block);
   } else {

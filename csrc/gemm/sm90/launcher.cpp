@@ -26,7 +26,7 @@ int prefetch_boxes(const Geometry& geometry, const DeviceDescription& device) {
       std::min(tiles.row_patches, device.resident_clusters[tiles.cluster.blocks()]);
   const int blocks = row_patches * tiles.cluster.along_rows * tiles.cluster.split_k;
   const int bytes = std::min(kBytesPerSm * device.sm_count / blocks, kMostBytesPerBlock);
-  return ceil_div(bytes, tiles.tile_rows * kBoxRowBytes);
+  return ceil_div(bytes, geometry.shared.x_offset);
 }
 
 // Boxes are 64 columns wide. Elements outside the matrix load as zero and are not stored.
@@ -47,88 +47,99 @@ CUtensorMap tensor_map(const void* data, std::int64_t rows, std::int64_t columns
 }
 
 // All of the kernel's argument that does not depend on an address.
-Params prepare_params(const LinearProblem& problem, const DeviceDescription& device,
-                      const Geometry& geometry) {
+Settings prepare_settings(const LinearGroup& group, const DeviceDescription& device,
+                          const Geometry& geometry) {
+  const LinearProblem& problem = group.first();
   const TileScheduler& tiles = geometry.tiles;
-  Params params{};
-  params.tiles = tiles;
-  params.shared = geometry.shared;
-  params.split_share = ceil_div(tiles.tile_tokens / kTokenGroup, tiles.cluster.split_k);
-  params.prefetch_boxes = prefetch_boxes(geometry, device);
+  Settings settings{};
+  settings.tiles = tiles;
+  settings.shared = geometry.shared;
+  settings.split_share = ceil_div(tiles.tile_tokens / kTokenGroup, tiles.cluster.split_k);
+  settings.prefetch_boxes = prefetch_boxes(geometry, device);
   // What no later tile needs should not push the other operand and the output out of L2. A few
   // readers of one wave are close enough in time to count as one.
   const bool one_wave = tiles.patches() <= device.resident_clusters[tiles.cluster.blocks()];
-  params.evict_weight_first = tiles.token_patches == 1 || (one_wave && tiles.token_patches <= 4);
-  params.evict_x_first = tiles.row_patches == 1 && problem.m * problem.k * 2 > kL2Bytes;
+  settings.evict_weight_first = tiles.token_patches == 1 || (one_wave && tiles.token_patches <= 4);
+  settings.evict_x_first = tiles.row_patches == 1 && problem.m * problem.k * 2 > kL2Bytes;
+  settings.unaligned_weights.piece_bytes = geometry.weight_piece_bytes;
+  settings.unaligned_weights.row_bytes = 2 * problem.k;
 
-  EpilogueParams& epilogue = params.epilogue;
+  EpilogueParams& epilogue = settings.epilogue;
   epilogue.residual_stride = problem.residual.stride;
-  epilogue.out_stride = problem.out.stride;
   epilogue.activation = problem.activation;
   epilogue.fp32_out = problem.out_dtype == DType::kFloat32;
-  epilogue.aligned = problem.n % 8 == 0 && problem.out.has_aligned_rows() &&
-                     (!problem.has_residual() || problem.residual.has_aligned_rows());
+  epilogue.aligned = std::ranges::all_of(group.outputs(), [](const LinearProblem& layer) {
+    return layer.n % 8 == 0 && layer.out.has_aligned_rows() &&
+           (!layer.has_residual() || layer.residual.has_aligned_rows());
+  });
   // TMA stores pay when there is a next tile to get on with. Their box is a whole slab wide.
   epilogue.tma_store = epilogue.aligned && !epilogue.fp32_out &&
                        tiles.patches() > geometry.clusters && tiles.tile_rows % kSlabRows == 0 &&
                        tiles.cluster.split_k == 1;
-  return params;
+  return settings;
 }
 
 class Launcher final : public LinearLauncher {
  public:
-  Launcher(const LinearProblem& problem, const DeviceDescription& device, const Geometry& geometry)
-      : params_(prepare_params(problem, device, geometry)),
-        problem_(problem),
+  Launcher(const LinearGroup& group, const DeviceDescription& device, const Geometry& geometry)
+      : settings_(prepare_settings(group, device, geometry)),
+        group_(group),
         geometry_(geometry),
-        kernel_(load_kernel(geometry.config, problem.dtype)) {}
+        kernel_(load_kernel(geometry.config, group.first().dtype)) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
     return geometry_.repacked_x_bytes + geometry_.repacked_weight_bytes;
   }
 
-  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const override {
-    Params params = params_;
-    if (geometry_.weight_piece_bytes > 0) {
-      params.unaligned_weight = {static_cast<const char*>(pointers.weight),
-                                 2 * problem_.weight.stride, 2 * problem_.k,
-                                 geometry_.weight_piece_bytes};
-    } else {
-      map_operand(params.weight, pointers.weight, problem_.weight, problem_.n,
-                  params.tiles.tile_rows, workspace, stream);
+  void launch_group(std::span<const LinearPointers> layers, void* workspace,
+                    cudaStream_t stream) const override {
+    require(layers.size() == group_.layers().size(), "expected the pointers of ",
+            group_.layers().size(), " layers, got ", layers.size());
+    Params params{settings_, {}, {}};
+    auto* spare = static_cast<char*>(workspace);
+    for (std::size_t i = 0; i < layers.size(); ++i) {
+      const LinearProblem& layer = group_.layers()[i];
+      if (geometry_.weight_piece_bytes > 0) {
+        params.unaligned_weights.data[i] = static_cast<const char*>(layers[i].weight);
+        params.unaligned_weights.stride_bytes[i] = 2 * layer.weight.stride;
+      } else {
+        map_operand(params.layers[i].weight, layers[i].weight, layer.weight, layer.n,
+                    params.tiles.tile_rows, spare, stream);
+      }
+      if (i >= group_.outputs().size()) continue;
+      params.epilogue.outputs[i] = {layers[i].bias, layers[i].out, layer.out.stride};
+      if (params.epilogue.tma_store) map_output(params.layers[i], layer, layers[i].out);
     }
-    map_operand(params.x, pointers.x, problem_.x, problem_.m, params.tiles.tile_tokens,
-                static_cast<char*>(workspace) + geometry_.repacked_weight_bytes, stream);
-    if (params.epilogue.tma_store) map_output(params, pointers.out);
-    params.epilogue.bias = pointers.bias;
-    params.epilogue.residual = pointers.residual;
-    params.epilogue.out = pointers.out;
+    map_operand(params.x, layers.front().x, group_.first().x, group_.first().m,
+                params.tiles.tile_tokens, spare, stream);
+    params.epilogue.residual = layers.front().residual;
     launch_kernel(params, stream);
   }
 
  private:
-  // Maps the operand itself if TMA can address it, and else a copy in `spare`.
+  // Maps the operand itself if TMA can address it, and else a copy, taken off the start of `spare`.
   void map_operand(Operand& operand, const void* data, const MatrixLayout& layout,
-                   std::int64_t rows, int tile_rows, void* spare, cudaStream_t stream) const {
+                   std::int64_t rows, int tile_rows, char*& spare, cudaStream_t stream) const {
+    const std::int64_t k = group_.first().k;
     std::int64_t stride = layout.stride;
     if (!layout.has_aligned_rows()) {
-      stride = repacked_stride(problem_);
-      repack_rows(data, layout, rows, problem_.k, spare, stride, stream);
+      stride = repacked_stride(group_.first());
+      repack_rows(data, layout, rows, k, spare, stride, stream);
       data = spare;
+      spare += 2 * rows * stride;
     }
-    if (rows >= tile_rows) operand.map = tensor_map(data, rows, problem_.k, stride, tile_rows);
+    if (rows >= tile_rows) operand.map = tensor_map(data, rows, k, stride, tile_rows);
     if (const auto edge_rows = static_cast<int>(rows % tile_rows); edge_rows > 0) {
-      operand.edge_map = tensor_map(data, rows, problem_.k, stride, edge_rows);
+      operand.edge_map = tensor_map(data, rows, k, stride, edge_rows);
     }
   }
 
-  void map_output(Params& params, void* out) const {
-    const int borrowed = std::min(params.shared.borrowed_tokens, params.tiles.tile_tokens);
-    const std::array heights{borrowed, params.tiles.tile_tokens - borrowed};
+  void map_output(LayerMaps& maps, const LinearProblem& layer, void* out) const {
+    const int borrowed = std::min(settings_.shared.borrowed_tokens, settings_.tiles.tile_tokens);
+    const std::array heights{borrowed, settings_.tiles.tile_tokens - borrowed};
     for (std::size_t place = 0; place < heights.size(); ++place) {
       if (heights[place] == 0) continue;
-      params.out_maps[place] =
-          tensor_map(out, problem_.m, problem_.n, problem_.out.stride, heights[place]);
+      maps.out[place] = tensor_map(out, layer.m, layer.n, layer.out.stride, heights[place]);
     }
   }
 
@@ -150,20 +161,20 @@ class Launcher final : public LinearLauncher {
     runtime::check(cudaLaunchKernelExC(&config, kernel_, &argument), "launch the Hopper kernel");
   }
 
-  Params params_;
-  LinearProblem problem_;
+  Settings settings_;
+  LinearGroup group_;
   Geometry geometry_;
   const void* kernel_;
 };
 
 }  // namespace
 
-std::unique_ptr<const LinearLauncher> make_launcher(const LinearProblem& problem,
+std::unique_ptr<const LinearLauncher> make_launcher(const LinearGroup& group,
                                                     const DeviceDescription& device,
                                                     const Sm90Plan& plan) {
   Geometry geometry{};
-  if (const char* why = lay_out(problem, device, plan, geometry)) fail(why);
-  return std::make_unique<Launcher>(problem, device, geometry);
+  if (const char* why = lay_out(group, device, plan, geometry)) fail(why);
+  return std::make_unique<Launcher>(group, device, geometry);
 }
 
 }  // namespace torch_ops::sm90

@@ -6,7 +6,7 @@
 
 namespace torch_ops::sm90 {
 
-std::unique_ptr<const LinearLauncher> make_launcher(const LinearProblem& problem,
+std::unique_ptr<const LinearLauncher> make_launcher(const LinearGroup& group,
                                                     const DeviceDescription& device,
                                                     const Sm90Plan& plan);
 

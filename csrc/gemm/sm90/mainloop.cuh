@@ -81,15 +81,17 @@ class Mainloop {
                                                bool accumulate) const {
     constexpr int kSlabBytes = kSlabRows * kBoxRowBytes;
     constexpr int kStepBytes = 32;
-    const wgmma::Descriptor weight = pair.plus_bytes(consumer_ * V::kSlabs * kSlabBytes);
+    static_assert(V::kSlabs <= 2);
+    const wgmma::Descriptor weight = pair.plus_bytes(consumer_ * V::kOutputSlabs * kSlabBytes);
+    const int slab_to_slab = V::kIsGated ? block_.partner_offset() : kSlabBytes;
+    const wgmma::Descriptor slabs[] = {weight, weight.plus_bytes(slab_to_slab)};
     const wgmma::Descriptor x = pair.plus_bytes(block_.params.shared.x_offset);
     wgmma::begin_group();
 #pragma unroll
     for (int step = 0; step < kBoxRowBytes; step += kStepBytes) {
 #pragma unroll
       for (int slab = 0; slab < V::kSlabs; ++slab) {
-        wgmma::multiply<typename V::Element, kWidth>(sums[slab],
-                                                     weight.plus_bytes(slab * kSlabBytes + step),
+        wgmma::multiply<typename V::Element, kWidth>(sums[slab], slabs[slab].plus_bytes(step),
                                                      x.plus_bytes(step), accumulate || step > 0);
       }
     }

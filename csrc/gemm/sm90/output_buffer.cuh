@@ -59,15 +59,16 @@ class OutputBuffer {
     const EpilogueParams& params = block_.params.epilogue;
     if (params.tma_store || block_.params.shared.borrowed_tokens > 0) tma::publish_shared_writes();
     sync_consumer(consumer_);
-    auto* out = static_cast<Element*>(params.out);
+    const LayerOutput& output = params.outputs[tile_.layer];
+    auto* out = static_cast<Element*>(output.data);
     if (params.tma_store) {
       if (issues_tma && elect_one_lane()) issue_tma_stores();
     } else if (params.aligned) {
-      for_each_piece<uint4>(out, params.out_stride, [](SharedAddress from, auto* to) {
+      for_each_piece<uint4>(out, output.stride, [](SharedAddress from, auto* to) {
         *reinterpret_cast<uint4*>(to) = shared_at<uint4>(from);
       });
     } else {
-      for_each_piece<Element>(out, params.out_stride,
+      for_each_piece<Element>(out, output.stride,
                               [](SharedAddress from, auto* to) { *to = shared_at<Element>(from); });
     }
   }
@@ -81,11 +82,11 @@ class OutputBuffer {
       const int first = place == 0 ? 0 : borrowed_tokens;
       const int end = place == 0 ? min(borrowed_tokens, tile_.tokens) : tile_.tokens;
 #pragma unroll
-      for (int slab = 0; slab < V::kSlabs; ++slab) {
+      for (int slab = 0; slab < V::kOutputSlabs; ++slab) {
         const Tile part = slab_of<V>(tile_, consumer_, slab);
         if (part.rows == 0 || first >= end) continue;
-        tma::store(block_.params.out_maps[place], part.first_row, part.first_token + first,
-                   row(slab, first));
+        tma::store(block_.params.layers[tile_.layer].out[place], part.first_row,
+                   part.first_token + first, row(slab, first));
       }
       tma::commit_stores();
     }
@@ -100,7 +101,7 @@ class OutputBuffer {
     const int own_row = consumer_thread() * kRows % kSlabRows;
     const int own_token = consumer_thread() * kRows / kSlabRows;
 #pragma unroll 1
-    for (int slab = 0; slab < V::kSlabs; ++slab) {
+    for (int slab = 0; slab < V::kOutputSlabs; ++slab) {
       const Tile part = slab_of<V>(tile_, consumer_, slab);
       const int tokens = own_row < part.rows ? part.tokens : 0;
       Pointer place = matrix + (part.first_token + own_token) * stride + (part.first_row + own_row);
@@ -118,7 +119,7 @@ class OutputBuffer {
 
   __device__ __forceinline__ SharedAddress row(int slab, int token) const {
     const SharedLayout& layout = block_.params.shared;
-    const int index = consumer_ * V::kSlabs + slab;
+    const int index = consumer_ * V::kOutputSlabs + slab;
     const SharedAddress borrowed =
         block_.stage(last_slot_) + index * layout.borrowed_tokens * kBoxRowBytes;
     const SharedAddress staged =

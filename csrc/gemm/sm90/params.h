@@ -22,30 +22,37 @@ struct Operand {
   }
 };
 
-// A weight that threads bring in place of TMA.
-struct UnalignedWeight {
-  const char* data;
-  std::int64_t stride_bytes;
+struct LayerMaps {
+  Operand weight;
+  CUtensorMap out[2];  // For the borrowed and the staged tokens of a slab.
+};
+
+// Weights that threads bring in place of TMA.
+struct UnalignedWeights {
+  int piece_bytes;  // 4 or 8; 0 if TMA brings them.
   std::int64_t row_bytes;
-  int piece_bytes;  // 4 or 8; 0 if TMA brings it.
+  const char* data[kMaxLayers];
+  std::int64_t stride_bytes[kMaxLayers];
+};
+
+struct LayerOutput {
+  const void* bias;
+  void* data;
+  std::int64_t stride;
 };
 
 struct EpilogueParams {
-  const void* bias;
   const void* residual;
-  void* out;
   std::int64_t residual_stride;
-  std::int64_t out_stride;
   Activation activation;
   bool fp32_out;
-  bool aligned;  // The output and the residual can move 16 bytes at a time.
+  bool aligned;  // The outputs and the residual can move 16 bytes at a time.
   bool tma_store;
+  LayerOutput outputs[kMaxLayers];
 };
 
-struct Params {
-  Operand weight;
-  Operand x;
-  CUtensorMap out_maps[2];  // For the borrowed and the staged tokens of a slab.
+// The part that a launcher can keep: a server meets thousands of shapes, and the maps are large.
+struct Settings {
   bool evict_weight_first;
   bool evict_x_first;
   int prefetch_boxes;  // Of the weight, to L2, while the previous kernel ends.
@@ -53,7 +60,12 @@ struct Params {
   TileScheduler tiles;
   SharedLayout shared;
   EpilogueParams epilogue;
-  UnalignedWeight unaligned_weight;
+  UnalignedWeights unaligned_weights;
+};
+
+struct Params : Settings {
+  Operand x;
+  LayerMaps layers[kMaxLayers];
 };
 
 // The __global__ function of one row of kKernelConfigs. instance.cu is compiled once for each.

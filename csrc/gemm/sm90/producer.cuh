@@ -7,18 +7,27 @@
 
 namespace torch_ops::sm90 {
 
+// The map of the tile's weight, or with `partner` = 1 of the one that it gates.
+__device__ __forceinline__ const CUtensorMap& weight_map(const Params& params, Tile tile,
+                                                         int partner) {
+  return params.layers[tile.layer + partner].weight.map_for(tile.rows < params.tiles.tile_rows);
+}
+
+template <class V>
 __device__ __forceinline__ void prefetch_descriptors(const Block& block) {
   const Params& params = block.params;
   const Tile tile = block.tile(cluster::index());
   if (tile.rows > 0 && tile.tokens > 0 && elect_one_lane()) {
-    if (params.unaligned_weight.piece_bytes == 0)
-      tma::prefetch_descriptor(params.weight.map_for(tile.rows < params.tiles.tile_rows));
+    if (params.unaligned_weights.piece_bytes == 0) {
+      for (int w = 0; w < V::kWeights; ++w) tma::prefetch_descriptor(weight_map(params, tile, w));
+    }
     tma::prefetch_descriptor(params.x.map_for(tile.tokens < params.tiles.tile_tokens));
   }
 }
 
 // Keeps DRAM busy while the previous kernel drains. That kernel may be writing this very weight,
 // so nothing goes further than L2.
+template <class V>
 __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
   const Params& params = block.params;
   const Tile tile = block.tile(cluster::index());
@@ -27,21 +36,21 @@ __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
       boxes.first +
       (tile.first_token == 0 && tile.rows > 0 ? min(boxes.count, params.prefetch_boxes) : 0);
   const tma::CachePolicy policy = tma::cache_policy(params.evict_weight_first);
-  const CUtensorMap& map = params.weight.map_for(tile.rows < params.tiles.tile_rows);
   if (elect_one_lane()) {
 #pragma unroll 1
     for (int box = boxes.first; box < end; ++box) {
-      tma::prefetch_to_l2(map, box * kBoxK, tile.first_row, policy);
+      for (int w = 0; w < V::kWeights; ++w) {
+        tma::prefetch_to_l2(weight_map(params, tile, w), box * kBoxK, tile.first_row, policy);
+      }
     }
   }
 }
 
 // With kShared, this block and the one whose rank differs in `peer_bit` need the same boxes, and
 // take turns to fetch them for both. The whole warp runs the loop, in uniform registers.
-template <bool kShared>
+template <class V, bool kShared>
 __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, int peer_bit) {
   const Params& params = block.params;
-  const Operand& operand = is_weight ? params.weight : params.x;
   const SharedLayout layout = params.shared;
   const BarrierRing ring = block.ring();
   const tma::CachePolicy policy =
@@ -51,6 +60,7 @@ __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, in
   const int first_box = warp_uniform(block.boxes().first);
   const int end_box = warp_uniform(first_box + block.boxes().count);
   const int full_rows = is_weight ? params.tiles.tile_rows : params.tiles.tile_tokens;
+  const bool with_partner = V::kIsGated && is_weight;
   const int offset = is_weight ? 0 : layout.x_offset;
 
   RingCursor cursor;
@@ -58,7 +68,9 @@ __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, in
     const Tile tile = block.tile(patch);
     const int row = warp_uniform(is_weight ? tile.first_row : tile.first_token);
     const int rows = warp_uniform(is_weight ? tile.rows : tile.tokens);
+    const Operand& operand = is_weight ? params.layers[warp_uniform(tile.layer)].weight : params.x;
     const CUtensorMap& map = operand.map_for(rows < full_rows);
+    const CUtensorMap& partner_map = params.layers[1].weight.map_for(rows < full_rows);
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int box = first_box; box < end_box; box += layout.stage_boxes) {
@@ -67,15 +79,20 @@ __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, in
       const SharedAddress stage = block.stage(cursor.slot) + offset;
       ring.wait_until_empty(cursor);
       if (elect_one_lane()) {
-        mbarrier::arrive_expecting_bytes(barrier, count * rows * kBoxRowBytes);
+        mbarrier::arrive_expecting_bytes(barrier,
+                                         (with_partner ? 2 : 1) * count * rows * kBoxRowBytes);
 #pragma unroll 1
         for (int i = kShared ? (box ^ turn) & 1 : 0; i < count; i += kShared ? 2 : 1) {
+          const auto load = [&](SharedAddress to, const CUtensorMap& from) {
+            if constexpr (kShared) {
+              tma::multicast(to, from, (box + i) * kBoxK, row, barrier, policy, both_blocks);
+            } else {
+              tma::load(to, from, (box + i) * kBoxK, row, barrier, policy);
+            }
+          };
           const SharedAddress to = stage + i * layout.box_pair_bytes;
-          if constexpr (kShared) {
-            tma::multicast(to, map, (box + i) * kBoxK, row, barrier, policy, both_blocks);
-          } else {
-            tma::load(to, map, (box + i) * kBoxK, row, barrier, policy);
-          }
+          load(to, map);
+          if (with_partner) load(to + block.partner_offset(), partner_map);
         }
       }
       __syncwarp();
@@ -93,12 +110,13 @@ __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, in
   }
 }
 
+template <class V>
 __device__ __forceinline__ void run_producer(const Block& block, bool is_weight) {
   const ClusterShape shape = block.params.tiles.cluster;
   if ((is_weight ? shape.along_tokens : shape.along_rows) > 1) {
-    fill_ring<true>(block, is_weight, is_weight ? shape.along_rows : 1);
+    fill_ring<V, true>(block, is_weight, is_weight ? shape.along_rows : 1);
   } else {
-    fill_ring<false>(block, is_weight, 0);
+    fill_ring<V, false>(block, is_weight, 0);
   }
 }
 

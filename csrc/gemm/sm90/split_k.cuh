@@ -30,14 +30,14 @@ __device__ __forceinline__ Tile reduce_across_splits(const Block& block, int war
     return block.shared + block.params.shared.inbox_offset + index * kPartialBytes + thread * 16;
   };
   const auto warp_has_rows = [&](int slab) {
-    return (consumer * V::kSlabs + slab) * kSlabRows + warp % 4 * 16 < tile.rows;
+    return first_row_of_slab<V>(consumer, slab) + warp % 4 * 16 < tile.rows;
   };
 
   const int skipped_tokens = split * share * kTokenGroup;
   const int own_tokens = clipped_size(skipped_tokens, share * kTokenGroup, tile.tokens);
   if (warp == 0 && elect_one_lane()) {
     const int messages =
-        ceil_div(tile.rows, 16) * ceil_div(own_tokens, kTokenGroup) * shape.split_k;
+        V::kWeights * ceil_div(tile.rows, 16) * ceil_div(own_tokens, kTokenGroup) * shape.split_k;
     mbarrier::arrive_expecting_bytes(block.inbox_barrier(), messages * kWarpThreads * 16);
   }
   __syncwarp();

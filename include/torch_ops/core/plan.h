@@ -15,7 +15,7 @@ namespace torch_ops {
 // "sm90_48x16x128_cluster2x1_split1_half". Every field describes the work, not this release's
 // kernels, so a stored name keeps its meaning.
 struct Sm90Plan {
-  int rows = 0;     // Weight rows of a tile.
+  int rows = 0;     // Weight rows of a tile; if it is gated, of each weight.
   int tokens = 0;   // Rows of x in a tile.
   int stage_k = 0;  // K of one slot of the ring.
   ClusterShape cluster;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "torch_ops/core/device_description.h"
-#include "torch_ops/core/linear_problem.h"
+#include "torch_ops/core/linear_group.h"
 #include "torch_ops/core/plan.h"
 
 namespace torch_ops {
@@ -17,12 +17,11 @@ struct RankedPlan {
 };
 
 // The legal plans of our own that are worth considering, the most promising first.
-std::vector<RankedPlan> rank_sm90_plans(const LinearProblem& problem,
-                                        const DeviceDescription& device);
+std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDescription& device);
 
 // Why the plan cannot run this problem, or null. Whether cuBLASLt accepts a named algorithm is
 // for cuBLASLt to say.
-const char* plan_obstacle(const LinearProblem& problem, const DeviceDescription& device,
+const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& device,
                           const Plan& plan);
 
 struct PlanChoice {
@@ -31,6 +30,6 @@ struct PlanChoice {
 };
 
 // Throws if the problem asks for batch invariance and nothing can give it.
-PlanChoice choose_plan(const LinearProblem& problem, const DeviceDescription& device);
+PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device);
 
 }  // namespace torch_ops

@@ -34,9 +34,14 @@ struct KernelConfig {
   int blocks_per_sm;  // That the registers must allow.
   // With setmaxnreg, what a consumer thread takes over from the producer's warpgroup; else 0.
   int consumer_registers = 0;
+  // A consumer's two slabs are the same rows of a gate's weight and of its partner's, so the two
+  // sums of an output meet in one thread.
+  bool gated = false;
 
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int weights() const { return gated ? 2 : 1; }
+  // Of each weight.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int max_rows() const {
-    return consumers * slabs * kSlabRows;
+    return consumers * slabs / weights() * kSlabRows;
   }
   // setmaxnreg acts on whole warpgroups.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int threads(bool with_copiers = false) const {
@@ -50,6 +55,8 @@ struct KernelConfig {
   }
 };
 
+inline constexpr bool kGated = true;
+
 // A tile runs on the first row that holds it. The build finds the rows by `KernelConfig{`.
 inline constexpr std::array kKernelConfigs{
     // Decode. Its code is short, which counts when it has to come from DRAM.
@@ -61,6 +68,11 @@ inline constexpr std::array kKernelConfigs{
     // The largest tiles read the least for each FLOP; these two fill the register file.
     KernelConfig{3, 1, 192, 1, 152},
     KernelConfig{2, 2, 192, 1, 240},
+    // The same steps for gated layers.
+    KernelConfig{1, 2, 32, 2, 0, kGated},
+    KernelConfig{1, 2, 128, 2, 0, kGated},
+    KernelConfig{2, 2, 48, 2, 0, kGated},
+    KernelConfig{2, 2, 192, 1, 240, kGated},
 };
 
 }  // namespace torch_ops::sm90

@@ -4,13 +4,15 @@
 #include <cstdint>
 
 #include "torch_ops/core/device_description.h"
-#include "torch_ops/core/linear_problem.h"
+#include "torch_ops/core/linear_group.h"
 #include "torch_ops/core/plan.h"
 #include "torch_ops/core/tile_scheduler.h"
 
 namespace torch_ops::sm90 {
 
 //   | stage 0 | stage 1 | ... | inbox or staging | barriers |    stage = | weight box | x box | ...
+//
+// A gated layer's weight box is the gate's rows followed by its partner's.
 //
 // A block with a single tile is done with the ring before it stores, so it stages its output over
 // the ring. Otherwise the ring is refilling by then, and the output goes behind it. What does not
@@ -34,19 +36,19 @@ struct Geometry {
   int clusters;
   TileScheduler tiles;
   SharedLayout shared;
-  // A weight that TMA cannot address is brought by threads, in pieces of this size, or else, like
-  // such an x, first copied to the workspace.
+  // If TMA cannot address a weight, threads bring all of them, in pieces of this size. Or else that
+  // one is, like such an x, first copied to the workspace.
   int weight_piece_bytes;
   std::int64_t repacked_weight_bytes;
   std::int64_t repacked_x_bytes;
 };
 
 // Why no Sm90Plan can run this problem, or null.
-const char* obstacle(const LinearProblem& problem, const DeviceDescription& device);
+const char* obstacle(const LinearGroup& group, const DeviceDescription& device);
 
 // Why this plan cannot, or null, in which case `geometry` is filled in.
-const char* lay_out(const LinearProblem& problem, const DeviceDescription& device,
-                    const Sm90Plan& plan, Geometry& geometry);
+const char* lay_out(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
+                    Geometry& geometry);
 
 std::int64_t repacked_stride(const LinearProblem& problem);
 

@@ -5,6 +5,9 @@
 
 namespace torch_ops {
 
+// In one launch. Each makes the kernel's argument half a kilobyte longer.
+inline constexpr int kMaxLayers = 4;
+
 // Weight rows (columns of the output) by tokens (rows of the output), clipped to the problem.
 // A block that only fills up its cluster gets an empty tile.
 struct Tile {
@@ -12,6 +15,13 @@ struct Tile {
   int rows;
   int first_token;
   int tokens;
+  int layer = 0;  // Whose rows these are.
+};
+
+// Several layers' rows are numbered end to end, each starting on a new tile.
+struct LayerSeam {
+  int end_row;
+  int next_first_row;
 };
 
 // K in boxes, the unit that one TMA load brings.
@@ -56,7 +66,7 @@ struct ClusterPlace {
 // Those that run together then form a near square, and the band's weights stay in L2. Every other
 // band runs backwards, so it starts on the tokens that L2 still holds.
 struct TileScheduler {
-  int n;
+  int n;  // Where the last layer ends.
   int m;
   int k_boxes;
   int tile_rows;
@@ -65,6 +75,8 @@ struct TileScheduler {
   int row_patches;
   int token_patches;
   int band_patches;
+  int seam_count = 0;
+  LayerSeam seams[kMaxLayers - 1] = {};
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int patches() const {
     return row_patches * token_patches;
@@ -83,7 +95,16 @@ struct TileScheduler {
     }
     const int row = (row_patch * cluster.along_rows + place.row) * tile_rows;
     const int token = (token_patch * cluster.along_tokens + place.token) * tile_tokens;
-    return {row, clipped_size(row, tile_rows, n), token, clipped_size(token, tile_tokens, m)};
+    Tile tile{row, clipped_size(row, tile_rows, n), token, clipped_size(token, tile_tokens, m)};
+    for (; tile.layer < seam_count; ++tile.layer) {
+      const LayerSeam seam = seams[tile.layer];
+      if (row < seam.next_first_row) {
+        tile.rows = clipped_size(row, tile_rows, seam.end_row);
+        break;
+      }
+      tile.first_row = row - seam.next_first_row;
+    }
+    return tile;
   }
 
   // Never empty, given split_k <= k_boxes.

@@ -1,0 +1,107 @@
+"""Times gated_linear and linear_multi beside the unfused PyTorch, on Llama-3.1-8B's layers.
+
+python -m bench.fused
+python -m bench.fused --m 8 4096 --dtype float16
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_ops._build_info as build
+from bench.gemm import TOLERANCE, worst_error
+from torch_ops import gated_linear, linear, linear_multi
+from torch_ops._timing import Call, floor_us, race
+
+K = 4096
+Layers = Callable[[Tensor, Sequence[Tensor]], list[Tensor]]
+
+
+class Case(NamedTuple):
+    heights: tuple[int, ...]
+    contenders: dict[str, Layers]
+
+
+CASES = {
+    "gated_linear": Case(
+        (14336, 14336),
+        {
+            "torch": lambda x, w: [F.silu(F.linear(x, w[0])) * F.linear(x, w[1])],
+            "ours unfused": lambda x, w: [F.silu(linear(x, w[0])) * linear(x, w[1])],
+            "ours": lambda x, w: [gated_linear(x, w[0], w[1])],
+        },
+    ),
+    "linear_multi": Case(
+        (4096, 1024, 1024),
+        {
+            "torch": lambda x, w: [F.linear(x, each) for each in w],
+            "ours unfused": lambda x, w: [linear(x, each) for each in w],
+            "ours": linear_multi,
+        },
+    ),
+}
+
+
+def measure(case: Case, m: int, dtype: torch.dtype, rounds: int) -> dict[str, float]:
+    """Chained, over some 400 MB of different weights."""
+    n = sum(case.heights)
+    # Scaled as a model's are: the gated product of two unscaled sums can overflow float16.
+    layers = [
+        [torch.randn(rows, K, device="cuda", dtype=dtype) * K**-0.5 for rows in case.heights]
+        for _ in range(max(2, round(400e6 / (2 * n * K))))
+    ]
+    x = torch.randn(m, K, device="cuda", dtype=dtype)
+    exact = case.contenders["torch"](x.double(), [each.double() for each in layers[0]])
+    error = max(map(worst_error, case.contenders["ours"](x, layers[0]), exact))
+    if not error <= TOLERANCE:
+        sys.exit(f"ours is off by {error:.3g} for M={m} and N={case.heights}")
+
+    def call_of(contender: Layers) -> Call:
+        return lambda index: contender(x, layers[index % len(layers)])
+
+    floor = floor_us(m, n, K)
+    count = max(2, min(32, round(3000 / floor)))
+    calls = {name: call_of(contender) for name, contender in case.contenders.items()}
+    return {"floor": floor} | race(calls, count, rounds * (3 if m > 256 else 1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--m", nargs="+", type=int, default=[1, 8, 32, 128, 256, 1024, 4096])
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--out", type=Path, default=Path("build/bench/fused.json"))
+    arguments = parser.parse_args()
+    if min([arguments.rounds, *arguments.m]) < 1:
+        parser.error("--m and --rounds must be positive")
+    if not (build.CUDA_OPS and torch.cuda.is_available()):
+        parser.exit(1, "The benchmark needs a CUDA device.\n")
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+
+    torch.manual_seed(0)
+    rows = []
+    for name, case in CASES.items():
+        titles = "".join(f"{title:>14}" for title in ("floor", *case.contenders, "torch/ours"))
+        print(f"\n{name}, N = {case.heights}, K = {K}, microseconds\n{'M':>6}{titles}")
+        for m in arguments.m:
+            us = measure(case, m, getattr(torch, arguments.dtype), arguments.rounds)
+            times = "".join(f"{each:14.1f}" for each in us.values())
+            print(f"{m:6}{times}{us['torch'] / us['ours']:14.3f}")
+            rows.append({"op": name, "m": m, "us": {key: round(us[key], 2) for key in us}})
+            torch.cuda.empty_cache()  # The graphs' pools.
+    setting = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {arguments.dtype}"
+    lines = ",\n".join(map(json.dumps, rows))
+    arguments.out.write_text(f'{{"setting": "{setting}", "results": [\n{lines}\n]}}\n')
+
+
+if __name__ == "__main__":
+    main()

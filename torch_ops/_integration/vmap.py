@@ -1,0 +1,50 @@
+"""Rules for torch.vmap. A batch of inputs is just more rows; a batch of weights takes a loop."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.autograd_function import VmapInfo
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, by_name
+
+_WITH_ROWS = ("x", "residual")
+
+
+def _batched(op: OpOverload, info: VmapInfo, in_dims: tuple[Any, ...], *args: Any) -> Any:
+    arguments = by_name(op, args, {})
+    dims = dict(zip(arguments, in_dims, strict=False))
+
+    def batch_first(value: Any, dim: int | None) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
+
+    if arguments["x"].dim() == 1 and dims["x"] is not None:
+        raise RuntimeError(f"{op._opname}: expected x of shape [..., in], got a scalar")
+    layer_dims = tree_leaves([dim for name, dim in dims.items() if name not in _WITH_ROWS])
+    if all(dim is None for dim in layer_dims):
+        for name in arguments.keys() & _WITH_ROWS:
+            arguments[name] = batch_first(arguments[name], dims.get(name))
+        results = op(*arguments.values())
+    else:
+        members = [
+            op(*tree_map(functools.partial(_member, index), args, in_dims))
+            for index in range(max(info.batch_size, 1))
+        ]
+        results = tree_map(lambda *each: torch.stack(each)[: info.batch_size], *members)
+    return results, tree_map(lambda _: 0, results)
+
+
+def _member(index: int, value: Any, dim: int | None) -> Any:
+    if dim is None:
+        return value
+    # An empty batch still needs the result's shape, and its sum is a member of zeros.
+    return value.select(dim, index) if value.size(dim) > 0 else value.sum(dim)
+
+
+for _op in (LINEAR, GATED_LINEAR, LINEAR_MULTI):
+    torch.library.register_vmap(_op, functools.partial(_batched, _op))

@@ -1,0 +1,97 @@
+"""What a rewritten ``forward`` calls.
+
+Hooks, adapters and other weights can come at any time after ``accelerate``. So each call checks
+afresh that the layers do nothing but multiply. It returns a list of results, or None to let the
+original code run.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import _has_any_global_hook
+
+from torch_ops._linear import Activation, gains_from_epilogue, gated_linear, linear_multi
+from torch_ops.nn._linear import Linear, is_served, is_served_layer
+
+_FUNCTIONS: dict[int, Activation] = {
+    id(F.silu): "silu",
+    id(F.gelu): "gelu",
+    id(F.relu): "relu",
+    id(torch.relu): "relu",
+}
+_MODULES: dict[tuple[str, str], Activation] = {
+    ("torch.nn.modules.activation", "SiLU"): "silu",
+    ("torch.nn.modules.activation", "ReLU"): "relu",
+    ("transformers.activations", "SiLUActivation"): "silu",
+    ("transformers.activations", "GELUActivation"): "gelu",
+    ("transformers.activations", "GELUTanh"): "gelu_tanh",
+    ("transformers.activations", "NewGELUActivation"): "gelu_tanh",
+}
+
+
+def is_intercepted(module: Module) -> bool:
+    """Whether calling it does more than run its class's ``forward``."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def activation_name(function: object) -> Activation | None:
+    if not isinstance(function, Module):
+        return _FUNCTIONS.get(id(function))
+    if is_intercepted(function):
+        return None
+    if type(function) is torch.nn.GELU:
+        return "gelu_tanh" if function.approximate == "tanh" else "gelu"
+    return _MODULES.get((type(function).__module__, type(function).__qualname__))
+
+
+def _operands(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Tensor], list[Tensor]] | None:
+    if not is_served(x) or _has_any_global_hook():
+        return None
+    weights, biases = [], []
+    for layer in layers:
+        if (
+            type(layer) is not Linear
+            or is_intercepted(layer)
+            or layer.batch_invariant != layers[0].batch_invariant
+            or not is_served_layer(weight := layer.weight, bias := layer.bias)
+        ):
+            return None
+        weights.append(weight)
+        biases.append(bias)
+    return weights, biases
+
+
+def siblings(x: Tensor, *layers: Linear) -> list[Tensor] | None:
+    if operands := _operands(x, layers):
+        return linear_multi(x, *operands, batch_invariant=layers[0].batch_invariant)
+    return None
+
+
+def gated(x: Tensor, gate: Linear, up: Linear, activation: object) -> list[Tensor] | None:
+    name = activation_name(activation)
+    if not (name and (operands := _operands(x, (gate, up)))):
+        return None
+    (gate_weight, up_weight), (gate_bias, up_bias) = operands
+    # Training is faster if it keeps the two products, which gated_linear would compute again.
+    is_training = torch.is_grad_enabled() and (
+        x.requires_grad or gate_weight.requires_grad or up_weight.requires_grad
+    )
+    if (
+        is_training
+        or gate_bias is not None
+        or up_bias is not None
+        or gate_weight.shape != up_weight.shape
+        or not gains_from_epilogue(x)
+    ):
+        return None
+    invariant = gate.batch_invariant
+    return [gated_linear(x, gate_weight, up_weight, activation=name, batch_invariant=invariant)]

@@ -1,0 +1,165 @@
+"""Derives from a module's class one whose ``forward`` shares launches.
+
+It is the original source with each site replaced by "the fused result, or else the original
+expression". Nothing is kept between calls, so threads, exceptions and direct calls of the layers
+need no care.
+"""
+
+import ast
+import copyreg
+import dataclasses
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any, SupportsIndex
+
+from torch.compiler import is_compiling
+from torch.nn import Module
+
+from torch_ops.nn import _fused_calls
+from torch_ops.nn._fusion_sites import Sites
+
+_CALLS = "_torch_ops_calls"
+_RESULTS = "_torch_ops_results"
+
+
+class UnreadableForward(Exception):
+    """Its message says why."""
+
+
+@dataclasses.dataclass
+class Fusion:
+    sites: Sites
+    derived_class: type[Module] | None  # None if there are no sites.
+
+
+def original_class(module: Module) -> type[Module]:
+    original: type[Module] = vars(type(module)).get("_torch_ops_original_class", type(module))
+    return original
+
+
+def fuse(base: type[Module], layers: frozenset[str], children: frozenset[str]) -> Fusion:
+    """``layers`` names the children that are our ``Linear``."""
+    if not isinstance(base.forward, FunctionType) or hasattr(base.forward, "__wrapped__"):
+        raise UnreadableForward("its forward is decorated")
+    return _fuse(base, base.forward, layers, children)
+
+
+@functools.cache
+def _fuse(
+    base: type[Module], original: FunctionType, layers: frozenset[str], children: frozenset[str]
+) -> Fusion:
+    file, definition = _parse(original)
+    sites = Sites(definition, layers, children)
+    if not (sites.siblings or sites.gatings):
+        return Fusion(sites, None)
+    _Rewriter(sites).generic_visit(definition)
+    definition.args.kwonlyargs.append(ast.arg(_CALLS))
+    definition.args.kw_defaults.append(None)
+    code = _compile(ast.fix_missing_locations(file), original.__code__)
+    assert code is not None
+    fused = FunctionType(
+        code, original.__globals__, None, original.__defaults__, original.__closure__
+    )
+    fused.__kwdefaults__ = (original.__kwdefaults__ or {}) | {_CALLS: _fused_calls}
+
+    @functools.wraps(original)
+    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        # The compiler has a pass for this, and somebody may have patched the class since.
+        if is_compiling() or base.forward is not original:
+            return base.forward(self, *args, **kwargs)
+        return fused(self, *args, **kwargs)
+
+    def reduce(self: Module, protocol: SupportsIndex) -> Any:
+        recipe = base.__reduce_ex__(self, max(int(protocol), 2))
+        if recipe[:2] != (copyreg.__newobj__, (derived,)):  # type: ignore[attr-defined]
+            return recipe
+        return (blank_instance, (base, layers, children), *recipe[2:])
+
+    # Under the same name, since libraries know their modules by it.
+    members = {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__reduce_ex__": reduce,
+        "_torch_ops_original_class": base,
+        "forward": forward,
+    }
+    try:
+        derived = type(base.__name__, (base,), members)
+    except Exception as error:
+        raise UnreadableForward(f"its class refuses subclasses ({error})") from error
+    return Fusion(sites, derived)
+
+
+def blank_instance(base: type[Module], layers: frozenset[str], children: frozenset[str]) -> Module:
+    """For unpickling, perhaps beside another version of the class. Pickles hold this name."""
+    try:
+        chosen = fuse(base, layers, children).derived_class or base
+    except UnreadableForward:
+        chosen = base
+    return chosen.__new__(chosen)
+
+
+def _parse(function: FunctionType) -> tuple[ast.Module, ast.FunctionDef]:
+    """The function's file and its definition there, if they compile to the code that is loaded."""
+    code = function.__code__
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            file = ast.parse(source)
+        recompiled = _compile(file, code)
+    except SyntaxError:
+        recompiled = None
+    if recompiled == code:
+        for node in ast.walk(file):
+            if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+                first_line = (node.decorator_list or [node])[0].lineno
+                if first_line == code.co_firstlineno:
+                    return file, node
+    raise UnreadableForward("the source of its forward is missing, or differs from the loaded code")
+
+
+def _compile(file: ast.Module, like: CodeType) -> CodeType | None:
+    """The whole file, so that closures and private names come out as they did. Nothing is run."""
+
+    def nested(code: CodeType) -> Iterator[CodeType]:
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                yield constant
+                yield from nested(constant)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        module = compile(file, like.co_filename, "exec", dont_inherit=True)
+    place = (like.co_name, like.co_firstlineno)
+    return next((c for c in nested(module) if (c.co_name, c.co_firstlineno) == place), None)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, sites: Sites) -> None:
+        # For each site: the fused value, and the test under which it is there.
+        self.alternatives: dict[ast.AST, tuple[str, str]] = {}
+        for run in sites.siblings:
+            layers = ", ".join(ast.unparse(call.func) for call in run.calls)
+            launch = f"({_RESULTS} := {_CALLS}.siblings({run.input}, {layers}))"
+            for call in run.calls:
+                # Popped, so that a result lives no longer than it did.
+                test = launch if call is run.calls[0] else _RESULTS
+                self.alternatives[call] = (f"{_RESULTS}.pop(0)", test)
+        for site in sites.gatings:
+            operands = (site.gate.args[0], site.gate.func, site.up.func, site.activation)
+            launch = f"({_RESULTS} := {_CALLS}.gated({', '.join(map(ast.unparse, operands))}))"
+            self.alternatives[site.product] = (f"{_RESULTS}.pop()", launch)
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        self.generic_visit(node)
+        if node not in self.alternatives:
+            return node
+        assert isinstance(node, ast.expr)
+        value, test = (ast.parse(text, mode="eval").body for text in self.alternatives[node])
+        for new in (*ast.walk(value), *ast.walk(test)):
+            ast.copy_location(new, node)
+        return ast.copy_location(ast.IfExp(test, value, node), node)
