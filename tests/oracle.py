@@ -95,10 +95,16 @@ def our_calls(function):
         warnings.simplefilter("ignore")
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             function()
-    ours = [event for event in profile.events() if event.name.startswith("torch_ops::")]
+
     # An operator shows once more for each layer of the dispatcher that calls it again.
-    outermost = [e for e in ours if not (e.cpu_parent and e.cpu_parent.name == e.name)]
-    return dict(collections.Counter(e.name.removeprefix("torch_ops::") for e in outermost))
+    def count(events):
+        for event in events:
+            if event.name.startswith("torch_ops::"):
+                yield event.name.removeprefix("torch_ops::")
+            else:
+                yield from count(event.cpu_children)
+
+    return dict(collections.Counter(count(e for e in profile.events() if e.cpu_parent is None)))
 
 
 def shifted(tensor, elements=1):
