@@ -102,6 +102,16 @@ def test_siblings_merge_with_their_biases_and_under_autocast():
     assert_equal(evaluate(graph, x=x, a=a, b=b, bias=bias), biased(x, a, b, bias))
 
 
+def test_a_weight_is_hoisted_above_both_groups_that_need_it():
+    def layers(x, y, a, b):
+        first, second = linear(x, a), linear(y, a)
+        return first, second, linear(y, transposed := b.t()), linear(x, transposed)
+
+    x, a, b = operands("cpu", requires_grad=False)
+    with torch._inductor.config.patch(reorder_for_locality=False):
+        assert ops_of(graph_after_the_pass(layers, x, x + 1, a, b)).count("linear_multi") == 2
+
+
 def used_twice(x, a, b):
     y = linear(x, a)
     return F.silu(y), y + x, linear(x.cos(), b)
@@ -138,6 +148,9 @@ LEFT_ALONE = {
     "an activation after a residual": lambda x, a, b: linear(linear(x, a), b, residual=x).relu(),
     "a weight from its sibling": lambda x, a, b: linear(x, linear(x, a)[0] * b[0]),
     "only one is invariant": lambda x, a, b: linear(x, a) * linear(x, b, batch_invariant=True),
+    "batch invariance": lambda x, a, b: (
+        linear(linear(x, a, batch_invariant=True).relu(), b, batch_invariant=True) + x
+    ),
     "a forced plan": lambda x, a, b: linear(x, a, plan="cpu").relu() * linear(x, b, plan="cpu"),
 }
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.oracle import (
@@ -137,6 +138,8 @@ def errors(mesh, device):
     x = torch.ones(4, 4, device=device)
     with pytest.raises(RuntimeError, match="linear: expected DTensors of one mesh, got a plain"):
         linear(x, spread(x, mesh, Shard(0)))
+    with implicit_replication():
+        assert_equal(linear(x, spread(x, mesh, Shard(1)), x[0]).full_tensor(), 5 * x)
     with pytest.raises(RuntimeError, match="x has 4 columns but weight has 3"):
         linear(spread(x, mesh, Shard(1)), spread(x[:, :3], mesh, Shard(1)))
 

@@ -102,6 +102,13 @@ def test_any_number_of_layers(backend, heights):
     assert_multi_exact(ternary(2, 5, 72, device=device), weights, biases, plan=plan)
 
 
+def test_lazy_biases(device):
+    x, weight = ternary(3, 8, device=device), ternary(16, 8, device=device)
+    zeros = torch._efficientzerotensor(16, dtype=x.dtype, device=device)
+    results = linear_multi(x, [weight, weight], [torch._neg_view(weight[:, 0].clone()), zeros])
+    assert_equal(results, [rounded_once(x, weight, -weight[:, 0]), rounded_once(x, weight)])
+
+
 @pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=hopper)])
 def test_batch_invariance(on, dtype):
     k, sizes = (4096, [*range(1, 300, 7), 1000, 3000]) if on == "cuda" else (200, [1, 2, 17, 40])

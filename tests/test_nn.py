@@ -113,13 +113,14 @@ def saved_and_loaded(model):
 )
 def test_a_copy_is_accelerated_and_uses_its_own_weights(duplicate):
     model = small_model()
-    nn.accelerate(model, batch_invariant=True)
+    nn.accelerate(model)
+    model[3].batch_invariant = True
     expected = model(X)
     twin = duplicate(model)
     model[0].gate.weight.zero_()
     assert_equal(twin(X), expected)
     assert our_calls(lambda: twin(X)) == FUSED
-    assert twin[0].gate.batch_invariant
+    assert twin[3].batch_invariant
 
 
 def test_it_moves_and_loads_new_weights(device):
@@ -183,6 +184,52 @@ def test_batch_invariant_mode_names_what_is_left_and_can_be_switched():
     assert_equal(model[0](x[7:8]), model[0](x)[7:8])
     assert not nn.accelerate(model).batch_dependent
     assert not model[0].down.batch_invariant
+
+
+def test_batch_invariant_bits_do_not_depend_on_the_grad_mode():
+    model, x = Mlp(64).bfloat16(), torch.randn(9, 64, dtype=torch.bfloat16)
+    assert nn.accelerate(model, batch_invariant=True).fused == {"": "gated_linear(gate, up, silu)"}
+    trained = model(x)
+    with torch.no_grad():
+        assert_equal(model(x), trained)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript():
+    model = Mlp()
+    nn.accelerate(model)
+    for converted in (torch.jit.trace(model, X), torch.jit.script(model)):
+        torch.testing.assert_close(converted(X), model(X))
+        assert our_calls(lambda converted=converted: converted(X)) == {"linear": 3}
+
+
+def test_restore_reaches_a_layer_that_was_parametrised_since():
+    layer = torch.nn.Linear(16, 16)
+    nn.accelerate(layer)
+    nn.restore(parametrizations.weight_norm(layer))
+    assert our_calls(lambda: layer(X)) == {}
+    assert (
+        type(torch.nn.utils.parametrize.remove_parametrizations(layer, "weight")) is torch.nn.Linear
+    )
+
+
+def test_a_class_that_registers_its_subclasses_gets_none():
+    class Registered(Mlp):
+        def __init_subclass__(cls):
+            pytest.fail("a subclass was made")
+
+    assert "would notice the subclass" in nn.accelerate(Registered()).skipped[""]
+
+
+def test_fused_classes_do_not_share_dynamos_limit():
+    torch.compiler.reset()
+    models = [type(f"Mlp{index}", (Mlp,), {})() for index in range(3)]
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for model in models:
+            nn.accelerate(model)
+            torch.testing.assert_close(
+                torch.compile(model, fullgraph=True, backend="eager")(X), model(X)
+            )
 
 
 def test_bad_arguments():

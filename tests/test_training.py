@@ -146,6 +146,16 @@ def test_per_sample_gradients_and_hessians(device, form):
     torch.testing.assert_close(transformed(ours), transformed(theirs))
 
 
+def test_a_transform_still_rounds_once(device):
+    x = torch.full((1, 64), 40.0, device=device, dtype=torch.float16)
+    for layer in (
+        lambda x: gated_linear(x, x.detach(), x.detach() / 4e5),
+        lambda x: linear(x, x.detach(), activation="relu", residual=-1500 * x[:, :1]),
+    ):
+        assert layer(x).isfinite().all()
+        assert_equal(torch.func.jvp(layer, (x,), (x,))[0], layer(x))
+
+
 def test_a_transform_refuses_what_it_cannot_keep():
     x = torch.ones(2, 2)
     with pytest.raises(RuntimeError, match="neither batch_invariant=True nor a plan"):

@@ -67,7 +67,7 @@ def gated_linear(
     batch_invariant: bool = False,
     plan: str | None = None,
 ) -> Tensor:
-    """``activation(x @ gate_weight.T) * (x @ up_weight.T)`` in one launch, rounded once.
+    """``activation(x @ gate_weight.T) * (x @ up_weight.T)``, fused and rounded once.
 
     That is SwiGLU with ``"silu"``, and GeGLU with ``"gelu"`` or ``"gelu_tanh"``. The weights are
     both ``[N, K]``, and the other arguments are ``linear``'s.
@@ -85,7 +85,7 @@ def linear_multi(
     batch_invariant: bool = False,
     plan: str | None = None,
 ) -> list[Tensor]:
-    """``[linear(x, weight, bias) for each weight and bias]``, up to four of them in one launch.
+    """``[linear(x, weight, bias) for each weight and bias]``, fused up to four at a time.
 
     The weights may differ in N. Each result is a contiguous tensor of its own.
     """

@@ -34,7 +34,7 @@ void for_each_height(const LinearGroup& group, ClusterShape cluster, std::int64_
         ceil_div(group.row_tiles(rows), cluster.along_rows) * token_patches;
     const std::int64_t waves = ceil_div(patches, resident_clusters);
     const std::int64_t most_tiles = waves * resident_clusters / token_patches * cluster.along_rows;
-    int trimmed = even_side(group.row_tiles(1), most_tiles);
+    int trimmed = even_side(group.total_n(), most_tiles);
     while (group.row_tiles(trimmed) > most_tiles) trimmed += 8;  // Each layer has a ragged tile.
     const int whole = std::min(rows, even_side(largest_n, cluster.along_rows));
     if (whole > rows - sm90::kSlabRows) visit(whole, waves);

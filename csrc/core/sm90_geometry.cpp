@@ -145,7 +145,7 @@ const char* obstacle(const LinearGroup& group, const DeviceDescription& device) 
   for (const LinearProblem& layer : group.layers()) {
     if (std::min({layer.m, layer.n, layer.k}) == 0) return "there is nothing to multiply";
   }
-  if (std::max({first.m, group.row_tiles(1), first.k}) > kMaxExtent) {
+  if (std::max({first.m, group.total_n(), first.k}) > kMaxExtent) {
     return "the Hopper kernel takes M, N and K up to 2^31 - 2^20";
   }
   return nullptr;

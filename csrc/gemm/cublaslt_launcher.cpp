@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "gemm/cublaslt_matmul.h"
+#include "gemm/group_launcher.h"
 #include "gemm/separate_epilogue.h"
 #include "torch_ops/core/error.h"
 
@@ -29,9 +30,8 @@ class FusedLauncher final : public LinearLauncher {
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return matmul_.workspace_bytes(); }
 
-  void launch_group(std::span<const LinearPointers> layers, void* workspace,
-                    cudaStream_t stream) const override {
-    matmul_.launch(layers.front(), workspace, stream);
+  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const override {
+    matmul_.launch(pointers, workspace, stream);
   }
 
  private:
@@ -40,10 +40,10 @@ class FusedLauncher final : public LinearLauncher {
 
 // Unrounded sums go to the workspace and our own epilogue finishes them, so the result is still
 // rounded once. The output is done in panels to keep that workspace bounded.
-class StagedLauncher final : public LinearLauncher {
+class StagedLauncher final : public GroupLauncher {
  public:
   // For a lone layer or a gated one.
-  StagedLauncher(const LinearGroup& group, const DeviceDescription& device) : group_(group) {
+  StagedLauncher(const LinearGroup& group, const DeviceDescription& device) : GroupLauncher(group) {
     const LinearProblem& problem = group.first();
     if (problem.m == 0 || problem.n == 0) return;
     // A cut falls on a multiple of 256, which keeps every operand's alignment.
@@ -68,12 +68,13 @@ class StagedLauncher final : public LinearLauncher {
   }
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
-    return group_.layers().size() * sums_bytes_ + scratch_bytes_;
+    return group().layers().size() * sums_bytes_ + scratch_bytes_;
   }
 
-  void launch_group(std::span<const LinearPointers> layers, void* workspace,
-                    cudaStream_t stream) const override {
-    const LinearProblem& problem = group_.first();
+ private:
+  void run(std::span<const LinearPointers> layers, void* workspace,
+           cudaStream_t stream) const override {
+    const LinearProblem& problem = group().first();
     const auto part = [&](std::size_t index) {
       return static_cast<char*>(workspace) + index * sums_bytes_;
     };
@@ -84,7 +85,8 @@ class StagedLauncher final : public LinearLauncher {
         panel.n = std::min(panel_n_, problem.n - column);
         std::array<void*, 2> sums{};
         for (std::size_t layer = 0; layer < layers.size() && problem.k > 0; ++layer) {
-          const LinearPointers at = pointers_at(group_.layers()[layer], layers[layer], row, column);
+          const LinearPointers at =
+              pointers_at(group().layers()[layer], layers[layer], row, column);
           sums.at(layer) = part(layer);
           matmuls_.at({layer, panel.m, panel.n})
               .launch({.x = at.x, .weight = at.weight, .out = sums[layer]}, part(layers.size()),
@@ -96,12 +98,11 @@ class StagedLauncher final : public LinearLauncher {
     }
   }
 
- private:
   static constexpr std::int64_t kSumsBytes = 24 << 20;
 
   void add_matmul(std::size_t layer, std::int64_t m, std::int64_t n,
                   const DeviceDescription& device) {
-    LinearProblem plain = group_.layers()[layer];
+    LinearProblem plain = group().layers()[layer];
     plain.m = m;
     plain.n = n;
     plain.activation = Activation::kNone;
@@ -130,7 +131,6 @@ class StagedLauncher final : public LinearLauncher {
             const_cast<void*>(move(origin.out, rows(p.out, row) + column, p.out_dtype))};
   }
 
-  LinearGroup group_;
   std::int64_t panel_m_ = 0;
   std::int64_t panel_n_ = 0;
   std::int64_t sums_stride_ = 0;
@@ -140,10 +140,11 @@ class StagedLauncher final : public LinearLauncher {
   std::map<std::tuple<std::size_t, std::int64_t, std::int64_t>, Matmul> matmuls_;
 };
 
-class OneByOneLauncher final : public LinearLauncher {
+class OneByOneLauncher final : public GroupLauncher {
  public:
-  explicit OneByOneLauncher(std::vector<std::unique_ptr<const LinearLauncher>> launchers)
-      : launchers_(std::move(launchers)) {}
+  OneByOneLauncher(const LinearGroup& group,
+                   std::vector<std::unique_ptr<const LinearLauncher>> launchers)
+      : GroupLauncher(group), launchers_(std::move(launchers)) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
     std::size_t bytes = 0;
@@ -151,14 +152,14 @@ class OneByOneLauncher final : public LinearLauncher {
     return bytes;
   }
 
-  void launch_group(std::span<const LinearPointers> layers, void* workspace,
-                    cudaStream_t stream) const override {
+ private:
+  void run(std::span<const LinearPointers> layers, void* workspace,
+           cudaStream_t stream) const override {
     for (std::size_t i = 0; i < launchers_.size(); ++i) {
       launchers_[i]->launch(layers[i], workspace, stream);
     }
   }
 
- private:
   std::vector<std::unique_ptr<const LinearLauncher>> launchers_;
 };
 
@@ -183,7 +184,7 @@ std::unique_ptr<const LinearLauncher> make_launcher(const LinearGroup& group,
   for (const LinearProblem& layer : group.layers()) {
     launchers.push_back(launcher_for_one_output(layer, device, plan));
   }
-  return std::make_unique<OneByOneLauncher>(std::move(launchers));
+  return std::make_unique<OneByOneLauncher>(group, std::move(launchers));
 }
 
 std::vector<CublasLtPlan> named_plans(const LinearGroup& group, const DeviceDescription& device) {

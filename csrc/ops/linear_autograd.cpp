@@ -195,13 +195,19 @@ bool is_left_to_pytorch(const Call& call) {
   return true;
 }
 
-Tensor by_pytorch(const LinearCall& call) {
+Tensor computed_in(at::ScalarType dtype, const LinearCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const at::ScalarType dtype = call.result_dtype();
   const Tensor bias = call.has_bias() ? call.bias->to(dtype) : Tensor();
   const Tensor result = activated(call.parsed_activation(),
                                   at::linear(call.x.to(dtype), call.weight.to(dtype), bias));
   return call.has_residual() ? result + *call.residual : result;
+}
+
+// Only an epilogue needs the wide product, which forgoes the tensor cores, to be rounded once.
+Tensor by_pytorch(const LinearCall& call) {
+  const at::ScalarType dtype = call.result_dtype();
+  const bool has_epilogue = call.activation || call.has_residual();
+  return computed_in(has_epilogue ? at::toOpMathType(dtype) : dtype, call).to(dtype);
 }
 
 Tensor with_gradient(const LinearCall& call, const Tensor& result) {
@@ -216,7 +222,10 @@ Tensor linear_autograd(const LinearCall& call) {
 
 Tensor gated_autograd(const GatedCall& call) {
   if (!any_input(call, is_differentiated)) return dispatch_below_autograd(call);
-  if (is_left_to_pytorch(call)) return by_pytorch(call.gate()) * by_pytorch(call.up());
+  if (is_left_to_pytorch(call)) {
+    const at::ScalarType wide = at::toOpMathType(call.x.scalar_type());
+    return (computed_in(wide, call.gate()) * computed_in(wide, call.up())).to(call.x.scalar_type());
+  }
   const Tensor result = dispatch_below_autograd(call);
   return GatedFunction::apply(call.x, call.gate_weight, call.up_weight,
                               call.gate().parsed_activation(), &result);

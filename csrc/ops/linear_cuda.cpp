@@ -111,11 +111,13 @@ class Launch {
   }
 
   const void* lower(const Tensor& tensor, Transposed transposed, MatrixLayout& layout) {
-    if (const auto as_it_is = matrix_layout(tensor, transposed)) {
+    // The dispatcher resolves such lazy tensors, except in a list of optional ones.
+    const bool is_lazy = tensor.is_neg() || tensor._is_zerotensor();
+    if (const auto as_it_is = matrix_layout(tensor, transposed); as_it_is && !is_lazy) {
       layout = *as_it_is;
       return tensor.const_data_ptr();
     }
-    const Tensor& copy = copies_.emplace_back(tensor.contiguous());
+    const Tensor& copy = copies_.emplace_back(tensor.clone(at::MemoryFormat::Contiguous));
     layout = matrix_layout(copy, transposed).value();
     return copy.const_data_ptr();
   }

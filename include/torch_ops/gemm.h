@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "torch_ops/core/device_description.h"
+#include "torch_ops/core/error.h"
 #include "torch_ops/core/linear_group.h"
 #include "torch_ops/core/plan.h"
 #include "torch_ops/core/planner.h"
@@ -36,13 +37,15 @@ class LinearLauncher {
   virtual ~LinearLauncher() = default;
   [[nodiscard]] virtual std::size_t workspace_bytes() const = 0;
   // The workspace is aligned to 256 bytes and need not be initialised.
-  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const {
-    launch_group({&pointers, 1}, workspace, stream);
-  }
+  virtual void launch(const LinearPointers& pointers, void* workspace,
+                      cudaStream_t stream) const = 0;
   // Takes each layer's pointers, in the group's order and all with the same x. A gate's partner
   // has no `out`.
   virtual void launch_group(std::span<const LinearPointers> layers, void* workspace,
-                            cudaStream_t stream) const = 0;
+                            cudaStream_t stream) const {
+    require(layers.size() == 1, "expected the pointers of 1 layer, got ", layers.size());
+    launch(layers.front(), workspace, stream);
+  }
 };
 
 struct PreparedLinear {
@@ -57,6 +60,16 @@ std::shared_ptr<const PreparedLinear> prepare_linear(const LinearGroup& group, c
 
 // Our plans, the most promising first, then cuBLASLt's own choice and its other candidates.
 std::vector<Plan> linear_plans(const LinearGroup& group, cudaStream_t stream);
+
+// The same for a lone layer, which may then be written in braces.
+inline std::shared_ptr<const PreparedLinear> prepare_linear(const LinearProblem& layer,
+                                                            cudaStream_t stream,
+                                                            const std::optional<Plan>& plan = {}) {
+  return prepare_linear(LinearGroup(layer), stream, plan);
+}
+inline std::vector<Plan> linear_plans(const LinearProblem& layer, cudaStream_t stream) {
+  return linear_plans(LinearGroup(layer), stream);
+}
 
 // From now on these go before the planner's choice for lone layers, where they can run.
 void use_tuned_plans(std::vector<TunedPlan> plans);

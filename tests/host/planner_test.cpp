@@ -35,6 +35,34 @@ TEST(Planner, FillsTheGpuInOneWaveAtDecodeSizes) {
   }
 }
 
+TEST(Planner, GivesAGroupOneLaunchAtEveryM) {
+  for (int m = 1; m < 20000; m += 1 + m / 3) {
+    const std::array qkv{bf16(m, 4096, 4096), bf16(m, 1024, 4096), bf16(m, 1024, 4096)};
+    const LinearProblem gate = bf16(m, 14336, 4096);
+    for (const LinearGroup& group :
+         {LinearGroup::siblings(qkv), LinearGroup::gated(gate, gate.weight)}) {
+      EXPECT_TRUE(std::holds_alternative<Sm90Plan>(choose_plan(group, h100()).plan)) << m;
+    }
+  }
+}
+
+TEST(Planner, TakesALoneLayerInBraces) {
+  EXPECT_EQ(choose_plan({8, 64, 64}, a100()).reason, "the GPU is not a Hopper");
+}
+
+TEST(LinearGroup, RefusesLayersThatCannotShareALaunch) {
+  LinearProblem activated = bf16(8, 64, 64);
+  activated.activation = Activation::kRelu;
+  for (const std::vector<LinearProblem>& layers : {std::vector<LinearProblem>{},
+                                                   std::vector(kMaxLayers + 1, bf16(8, 64, 64)),
+                                                   {bf16(8, 64, 64), bf16(9, 64, 64)},
+                                                   {activated, activated}}) {
+    EXPECT_THROW(LinearGroup::siblings(layers), Error);
+  }
+  activated.bias = activated.weight;
+  EXPECT_THROW(LinearGroup::gated(activated, activated.weight), Error);
+}
+
 TEST(Planner, SplitsKForARouterUnlessItMustBeBatchInvariant) {
   LinearProblem router = bf16(16, 256, 7168);
   EXPECT_GT(chosen_geometry(router).tiles.cluster.split_k, 1);

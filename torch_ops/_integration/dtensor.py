@@ -13,14 +13,14 @@ These are not `register_sharding` strategies, which cannot put a reduction befor
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed._functional_collectives import all_gather_tensor, wait_tensor
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, LINEAR_OUT, by_name
@@ -64,7 +64,9 @@ def _moved(tensor: DTensor, placements: list[Placement]) -> DTensor:
     if [*tensor.placements] == placements:
         return tensor
     # These rules run below autograd, where redistribute must not record itself.
-    return (tensor.detach() if tensor.requires_grad else tensor).redistribute(placements=placements)
+    if tensor.requires_grad:
+        tensor = cast(DTensor, tensor.detach())
+    return tensor.redistribute(placements=placements)
 
 
 def _local(tensor: DTensor, placements: tuple[Placement, ...]) -> Tensor:
@@ -192,12 +194,19 @@ def _checked(
     arguments = by_name(op, args, kwargs)
     tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
     meshes = {each.device_mesh if isinstance(each, DTensor) else None for each in tensors}
-    if len(meshes) > 1:
+    if len(meshes) == 2 and None in meshes and DTensor._op_dispatcher._allow_implicit_replication:
+        (mesh,) = meshes - {None}
+        arguments = tree_map_only(Tensor, functools.partial(_replicated_on, mesh), arguments)
+    elif len(meshes) > 1:
         found = "a plain tensor beside a DTensor" if None in meshes else f"the meshes {meshes}"
         raise RuntimeError(f"{op._opname}: expected DTensors of one mesh, got {found}")
     # The whole shapes are checked first, so that all ranks raise, and before any collective.
     op(*tree_map_only(Tensor, _meta_like, [*arguments.values()]))
     return rule(**arguments)
+
+
+def _replicated_on(mesh: DeviceMesh | None, tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor.detach(), mesh)
 
 
 def _meta_like(tensor: Tensor) -> Tensor:

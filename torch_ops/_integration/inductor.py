@@ -4,6 +4,7 @@ It works on Inductor's post-grad graph, which is functional. There a value that 
 needs has a second user, so it is never folded away.
 """
 
+import functools
 import hashlib
 import itertools
 import operator
@@ -22,7 +23,7 @@ from torch._prims_common import make_contiguous_strides_for
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torch_ops import _linear
+from torch_ops import _linear, _ops
 from torch_ops._integration import activation_patterns
 from torch_ops._integration.activation_patterns import CAST
 from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, by_name
@@ -81,6 +82,8 @@ class _Rewriter:
         result = into.meta["val"]
         fits = (
             layer["residual"] is layer["plan"] is None
+            # Folding saves a rounding, and whether it is possible can depend on the batch's size.
+            and not layer["batch_invariant"]
             and _linear.gains_from_epilogue(layer["x"].meta["val"])
             and _same(layer["weight"].meta["val"].stride(1), 1)
             and _same(result.stride(), make_contiguous_strides_for(result.shape))
@@ -88,7 +91,7 @@ class _Rewriter:
         return layer if fits else None
 
     def merge_siblings(self) -> None:
-        position = {node: index for index, node in enumerate(self.graph.nodes)}
+        position = {node: float(index) for index, node in enumerate(self.graph.nodes)}
         groups: dict[object, dict[Node, dict[str, Any]]] = {}
         for node in self.graph.find_nodes(op="call_function", target=LINEAR):
             layer = by_name(LINEAR, node.args, node.kwargs)
@@ -103,7 +106,7 @@ class _Rewriter:
                 for each in itertools.chain(*chains):
                     if position[each] > position[first]:
                         first.prepend(each)
-                        position[each] = position[first] - 1
+                        position[each] = position[first] - 0.5
                 group[node] = layer
         for group in groups.values():
             if len(group) > 1:
@@ -201,8 +204,18 @@ class FuseLinears(CustomGraphPass):
     apply = __call__
 
     def uuid(self) -> bytes:
-        files = (__file__, activation_patterns.__file__, _linear.__file__)
-        return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).digest()
+        return _fingerprint()
+
+
+@functools.cache
+def _fingerprint() -> bytes:
+    """Of all that leaves traces in a compiled graph: the gradients and sharding rules too."""
+    files = [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        Path(_linear.__file__),
+        Path(_ops.__file__),
+    ]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 
 # Inductor's settings hold one custom pass each, and those belong to the user. So this one joins

@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from torch_ops._linear import gains_from_epilogue
 from torch_ops.nn._fused_calls import activation_name, is_intercepted
-from torch_ops.nn._fused_forward import UnreadableForward, fuse, original_class
+from torch_ops.nn._fused_forward import CannotFuse, fuse, original_class
 from torch_ops.nn._fusion_sites import Gating, Sites, layer_name
 from torch_ops.nn._linear import Linear, is_ordinary, is_served
 from torch_ops.nn._report import Report
@@ -61,6 +61,11 @@ def restore(model: Module) -> None:
         if type(module) in originals:
             module.__class__ = originals[type(module)]
             vars(module).pop("batch_invariant", None)
+        elif is_parametrized(module) and (base := type(module).__bases__[0]) in originals:
+            # Since then, it has got a subclass of ours to hold its properties.
+            kind = originals[base]
+            module.__class__ = type(type(module).__name__, (kind,), dict(vars(type(module))))
+            vars(module).pop("batch_invariant", None)
         elif original_class(module) is not type(module):
             module.__class__ = original_class(module)
 
@@ -70,8 +75,8 @@ def _check_model(function: str, model: object) -> None:
         raise TypeError(f"{function}: expected a torch.nn.Module, got {type(model).__name__}")
 
 
-def _replacements() -> dict[type[Module], type[Module]]:
-    classes: dict[type[Module], type[Module]] = {torch.nn.Linear: Linear}
+def _replacements() -> dict[type, type]:
+    classes: dict[type, type] = {torch.nn.Linear: Linear}
     if "transformers.pytorch_utils" in sys.modules:
         from torch_ops.nn._conv1d import Conv1D
 
@@ -79,7 +84,7 @@ def _replacements() -> dict[type[Module], type[Module]]:
     return classes
 
 
-def _why_not_replaced(layer: Any, replacements: dict[type[Module], type[Module]]) -> str | None:
+def _why_not_replaced(layer: Any, replacements: dict[type, type]) -> str | None:
     if is_parametrized(layer):
         return "it is parametrised"
     if type(layer) not in {*replacements, *replacements.values()}:
@@ -115,9 +120,9 @@ def _fuse_children(name: str, module: Module, report: Report) -> None:
         return  # No two could share an input, or this is a mere container.
     try:
         if "forward" in vars(module):
-            raise UnreadableForward("its forward is wrapped on the instance")
+            raise CannotFuse("its forward is wrapped on the instance")
         fusion = fuse(base, frozenset(layers), frozenset(children))
-    except UnreadableForward as reason:
+    except CannotFuse as reason:
         report.skipped[name] = f"not fused: {reason}"
         return
     if fusion.derived_class is None:
@@ -127,7 +132,7 @@ def _fuse_children(name: str, module: Module, report: Report) -> None:
     if launches := _shared_launches(module, fusion.sites):
         report.fused[name] = "; ".join(launches)
     else:
-        report.skipped[name] = "not fused for now: a hook, a bias or an unknown activation is there"
+        report.skipped[name] = "not fused for now: its layers have hooks, or gating does not apply"
 
 
 def _shared_launches(module: Module, sites: Sites) -> list[str]:

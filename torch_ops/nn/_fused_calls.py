@@ -56,7 +56,8 @@ def activation_name(function: object) -> Activation | None:
 def _operands(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Tensor], list[Tensor]] | None:
     if not is_served(x) or _has_any_global_hook():
         return None
-    weights, biases = [], []
+    weights: list[Tensor] = []
+    biases: list[Tensor] = []
     for layer in layers:
         if (
             type(layer) is not Linear
@@ -82,16 +83,17 @@ def gated(x: Tensor, gate: Linear, up: Linear, activation: object) -> list[Tenso
         return None
     (gate_weight, up_weight), (gate_bias, up_bias) = operands
     # Training is faster if it keeps the two products, which gated_linear would compute again.
+    # But in batch-invariant mode, a trainer and a sampler should agree on every rounding.
+    invariant = gate.batch_invariant
     is_training = torch.is_grad_enabled() and (
         x.requires_grad or gate_weight.requires_grad or up_weight.requires_grad
     )
     if (
-        is_training
+        (is_training and not invariant)
         or gate_bias is not None
         or up_bias is not None
         or gate_weight.shape != up_weight.shape
         or not gains_from_epilogue(x)
     ):
         return None
-    invariant = gate.batch_invariant
     return [gated_linear(x, gate_weight, up_weight, activation=name, batch_invariant=invariant)]

@@ -15,17 +15,20 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, SupportsIndex
 
+import torch
 from torch.compiler import is_compiling
 from torch.nn import Module
 
 from torch_ops.nn import _fused_calls
 from torch_ops.nn._fusion_sites import Sites
 
+# Their metaclasses and __init_subclass__ hooks do not mind a second class of the same name.
+_KNOWN_PACKAGES = ("abc", "builtins", "torch", "transformers", "typing")
 _CALLS = "_torch_ops_calls"
 _RESULTS = "_torch_ops_results"
 
 
-class UnreadableForward(Exception):
+class CannotFuse(Exception):
     """Its message says why."""
 
 
@@ -43,8 +46,12 @@ def original_class(module: Module) -> type[Module]:
 def fuse(base: type[Module], layers: frozenset[str], children: frozenset[str]) -> Fusion:
     """``layers`` names the children that are our ``Linear``."""
     if not isinstance(base.forward, FunctionType) or hasattr(base.forward, "__wrapped__"):
-        raise UnreadableForward("its forward is decorated")
-    return _fuse(base, base.forward, layers, children)
+        raise CannotFuse("its forward is decorated")
+    for owner in (*base.__mro__, type(base)):
+        is_known = owner.__module__.partition(".")[0] in _KNOWN_PACKAGES
+        if (owner is type(base) or "__init_subclass__" in vars(owner)) and not is_known:
+            raise CannotFuse(f"{owner.__name__} would notice the subclass that this takes")
+    return _fuse(base, base.forward, layers, children)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -67,10 +74,13 @@ def _fuse(
 
     @functools.wraps(original)
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        # The compiler has a pass for this, and somebody may have patched the class since.
-        if is_compiling() or base.forward is not original:
+        # A traced graph is fused by the compiler, and somebody may have patched the class since.
+        if is_compiling() or torch._C._is_tracing() or base.forward is not original:
             return base.forward(self, *args, **kwargs)
         return fused(self, *args, **kwargs)
+
+    # Dynamo counts recompilations by code object, and the classes should not share one allowance.
+    forward.__code__ = forward.__code__.replace(co_name=f"{base.__name__}_forward")
 
     def reduce(self: Module, protocol: SupportsIndex) -> Any:
         recipe = base.__reduce_ex__(self, max(int(protocol), 2))
@@ -86,10 +96,7 @@ def _fuse(
         "_torch_ops_original_class": base,
         "forward": forward,
     }
-    try:
-        derived = type(base.__name__, (base,), members)
-    except Exception as error:
-        raise UnreadableForward(f"its class refuses subclasses ({error})") from error
+    derived = type(base.__name__, (base,), members)
     return Fusion(sites, derived)
 
 
@@ -97,7 +104,7 @@ def blank_instance(base: type[Module], layers: frozenset[str], children: frozens
     """For unpickling, perhaps beside another version of the class. Pickles hold this name."""
     try:
         chosen = fuse(base, layers, children).derived_class or base
-    except UnreadableForward:
+    except CannotFuse:
         chosen = base
     return chosen.__new__(chosen)
 
@@ -116,10 +123,10 @@ def _parse(function: FunctionType) -> tuple[ast.Module, ast.FunctionDef]:
     if recompiled == code:
         for node in ast.walk(file):
             if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first_line = (node.decorator_list or [node])[0].lineno
+                first_line = (node.decorator_list[0] if node.decorator_list else node).lineno
                 if first_line == code.co_firstlineno:
                     return file, node
-    raise UnreadableForward("the source of its forward is missing, or differs from the loaded code")
+    raise CannotFuse("the source of its forward is missing, or differs from the loaded code")
 
 
 def _compile(file: ast.Module, like: CodeType) -> CodeType | None:

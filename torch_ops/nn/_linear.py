@@ -68,10 +68,15 @@ class Linear(torch.nn.Linear):
         self.batch_invariant = batch_invariant
 
     def forward(self, input: Tensor) -> Tensor:
-        return apply_layer(input, self.weight, self.bias, self.batch_invariant)
+        if not torch.jit.is_scripting():
+            return apply_layer(input, self.weight, self.bias, self.batch_invariant)
+        result: Tensor = torch.ops.torch_ops.linear(
+            input, self.weight, self.bias, batch_invariant=self.batch_invariant
+        )
+        return result
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", batch_invariant=True" if self.batch_invariant else "")
 
     def _get_name(self) -> str:
-        return "torch_ops.nn.Linear" if type(self) is Linear else super()._get_name()
+        return "torch_ops.nn.Linear" if type(self) is Linear else type(self).__name__

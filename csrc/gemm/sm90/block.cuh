@@ -12,13 +12,17 @@ namespace torch_ops::sm90 {
 
 using namespace device;
 
-template <class ElementType, int kIndex>
+template <bool kWithSiblings, class ElementType, int kIndex>
 struct Variant {
   using Element = ElementType;
   static constexpr int kConsumers = kKernelConfigs[kIndex].consumers;
   static constexpr int kSlabs = kKernelConfigs[kIndex].slabs;
   static constexpr bool kIsGated = kKernelConfigs[kIndex].gated;
   static constexpr int kWeights = kKernelConfigs[kIndex].weights();
+  static constexpr bool kHasSiblings = kWithSiblings;
+  static constexpr int kLayers = kHasSiblings ? kMaxLayers : kWeights;
+  // Only a lone layer may have a residual or an fp32 output.
+  static constexpr bool kIsLone = kLayers == 1;
   static constexpr int kOutputSlabs = kSlabs / kWeights;
   static constexpr int kTokenGroups = kKernelConfigs[kIndex].max_tokens / kTokenGroup;
   static constexpr int kLaunchRegisters = kKernelConfigs[kIndex].launch_registers();
@@ -31,14 +35,18 @@ template <class V>
 using Accumulator = float[V::kSlabs][4 * V::kTokenGroups];
 
 struct Block {
-  const Params& params;
+  const Settings& params;
+  const Operand& x;
+  const LayerMaps* layers;
   SharedAddress shared;
+  bool has_siblings;  // Known to the compiler.
 
   __device__ __forceinline__ ClusterPlace place() const {
     return {params.tiles.cluster, cluster::rank()};
   }
   __device__ __forceinline__ Tile tile(int patch) const {
-    return params.tiles.tile(patch, place());
+    return has_siblings ? params.tiles.tile(patch, place())
+                        : params.tiles.tile_without_seams(patch, place());
   }
   __device__ __forceinline__ BoxRange boxes() const { return params.tiles.boxes(place()); }
 

@@ -24,17 +24,16 @@ class Epilogue {
       if (part.rows == 0) continue;
       if (bias(tile) != nullptr && own_row() < part.rows)
         prefetch_to_l1(bias(tile) + part.first_row + own_row());
-      if (params_.residual != nullptr) prefetch_residual(part);
+      if (V::kIsLone && params_.residual != nullptr) prefetch_residual(part);
       __syncwarp();
     }
   }
 
   __device__ __forceinline__ void store(Tile tile, Accumulator<V>& sums, int last_slot) const {
     if (!V::kIsGated && bias(tile) != nullptr) add_bias(tile, sums);
-    activate_in_place(tile, sums);
-    if constexpr (V::kIsGated) {
-      multiply_by_partner(tile, sums);
-    } else if (params_.fp32_out) {
+    if constexpr (!V::kHasSiblings) activate_in_place(tile, sums);
+    if constexpr (V::kIsGated) multiply_by_partner(tile, sums);
+    if (V::kIsLone && params_.fp32_out) {
       store_fp32(tile, sums);
       return;
     }
@@ -42,7 +41,7 @@ class Epilogue {
     finish();
     sync_all_consumers<V>();
     const OutputBuffer<V> buffer(block_, consumer(), tile, last_slot);
-    if (!V::kIsGated && params_.residual != nullptr) {
+    if (V::kIsLone && params_.residual != nullptr) {
       buffer.load_residual();
       for_each_step(tile, [&](int slab, int token) {
         buffer.put(slab, token, &sums[slab][token / 2], true);

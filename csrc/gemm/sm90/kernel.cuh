@@ -46,9 +46,9 @@ inline constexpr int kProducerRegisters =
 // After the consumers' warps come x's producer and then the weight's.
 template <class V>
 __global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(
-    const __grid_constant__ Params params) {
+    const __grid_constant__ Params<V::kLayers> params) {
   extern __shared__ __align__(1024) unsigned char shared[];
-  const Block block{params, shared_address(shared)};
+  const Block block{params, params.x, params.layers, shared_address(shared), V::kHasSiblings};
   const ClusterShape shape = params.tiles.cluster;
   const int warp = warp_uniform(threadIdx.x / kWarpThreads);
   constexpr int kConsumerWarps = V::kConsumerThreads / kWarpThreads;

@@ -16,7 +16,7 @@ static_assert(kBuiltConfigs == 0 || kBuiltConfigs == kKernelConfigs.size());
 
 template <int... kConfig>
 constexpr auto list_kernels(std::integer_sequence<int, kConfig...> /*rows*/) {
-  return std::array<const void* (*)(DType), sizeof...(kConfig)>{&kernel_for<kConfig>...};
+  return std::array<const void* (*)(DType, bool), sizeof...(kConfig)>{&kernel_for<kConfig>...};
 }
 
 constexpr auto kKernels = list_kernels(std::make_integer_sequence<int, kBuiltConfigs>{});
@@ -25,9 +25,9 @@ constexpr auto kKernels = list_kernels(std::make_integer_sequence<int, kBuiltCon
 
 bool kernels_built() { return kBuiltConfigs > 0; }
 
-const void* load_kernel(int config, DType dtype) {
+const void* load_kernel(int config, DType dtype, bool has_siblings) {
   const runtime::SetUpDuringCapture set_up;
-  const void* kernel = kKernels.at(config)(dtype);
+  const void* kernel = kKernels.at(config)(dtype, has_siblings);
   runtime::check(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kFullSmSharedBytes),
       "load the Hopper kernel");
@@ -43,7 +43,7 @@ int resident_clusters(int cluster_blocks, cudaStream_t stream) {
                                   stream,
                                   &cluster,
                                   1};
-  const void* kernel = load_kernel(0, DType::kBFloat16);
+  const void* kernel = load_kernel(0, DType::kBFloat16, /*has_siblings=*/false);
   int clusters = 0;
   if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &launch) != cudaSuccess) {
     cudaGetLastError();  // A small partition refuses large clusters.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "gemm/group_launcher.h"
 #include "gemm/repack.h"
 #include "gemm/sm90/kernel_table.h"
 #include "gemm/sm90/params.h"
@@ -79,26 +80,25 @@ Settings prepare_settings(const LinearGroup& group, const DeviceDescription& dev
   return settings;
 }
 
-class Launcher final : public LinearLauncher {
+class Launcher final : public GroupLauncher {
  public:
   Launcher(const LinearGroup& group, const DeviceDescription& device, const Geometry& geometry)
-      : settings_(prepare_settings(group, device, geometry)),
-        group_(group),
+      : GroupLauncher(group),
+        settings_(prepare_settings(group, device, geometry)),
         geometry_(geometry),
-        kernel_(load_kernel(geometry.config, group.first().dtype)) {}
+        kernel_(load_kernel(geometry.config, group.first().dtype, group.outputs().size() > 1)) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
     return geometry_.repacked_x_bytes + geometry_.repacked_weight_bytes;
   }
 
-  void launch_group(std::span<const LinearPointers> layers, void* workspace,
-                    cudaStream_t stream) const override {
-    require(layers.size() == group_.layers().size(), "expected the pointers of ",
-            group_.layers().size(), " layers, got ", layers.size());
-    Params params{settings_, {}, {}};
+ private:
+  void run(std::span<const LinearPointers> layers, void* workspace,
+           cudaStream_t stream) const override {
+    Params<kMaxLayers> params{settings_, {}, {}};
     auto* spare = static_cast<char*>(workspace);
     for (std::size_t i = 0; i < layers.size(); ++i) {
-      const LinearProblem& layer = group_.layers()[i];
+      const LinearProblem& layer = group().layers()[i];
       if (geometry_.weight_piece_bytes > 0) {
         params.unaligned_weights.data[i] = static_cast<const char*>(layers[i].weight);
         params.unaligned_weights.stride_bytes[i] = 2 * layer.weight.stride;
@@ -106,24 +106,23 @@ class Launcher final : public LinearLauncher {
         map_operand(params.layers[i].weight, layers[i].weight, layer.weight, layer.n,
                     params.tiles.tile_rows, spare, stream);
       }
-      if (i >= group_.outputs().size()) continue;
+      if (i >= group().outputs().size()) continue;
       params.epilogue.outputs[i] = {layers[i].bias, layers[i].out, layer.out.stride};
       if (params.epilogue.tma_store) map_output(params.layers[i], layer, layers[i].out);
     }
-    map_operand(params.x, layers.front().x, group_.first().x, group_.first().m,
+    map_operand(params.x, layers.front().x, group().first().x, group().first().m,
                 params.tiles.tile_tokens, spare, stream);
     params.epilogue.residual = layers.front().residual;
     launch_kernel(params, stream);
   }
 
- private:
   // Maps the operand itself if TMA can address it, and else a copy, taken off the start of `spare`.
   void map_operand(Operand& operand, const void* data, const MatrixLayout& layout,
                    std::int64_t rows, int tile_rows, char*& spare, cudaStream_t stream) const {
-    const std::int64_t k = group_.first().k;
+    const std::int64_t k = group().first().k;
     std::int64_t stride = layout.stride;
     if (!layout.has_aligned_rows()) {
-      stride = repacked_stride(group_.first());
+      stride = repacked_stride(group().first());
       repack_rows(data, layout, rows, k, spare, stride, stream);
       data = spare;
       spare += 2 * rows * stride;
@@ -143,7 +142,7 @@ class Launcher final : public LinearLauncher {
     }
   }
 
-  void launch_kernel(Params& params, cudaStream_t stream) const {
+  void launch_kernel(Params<kMaxLayers>& params, cudaStream_t stream) const {
     const auto cluster_blocks = static_cast<unsigned>(geometry_.tiles.cluster.blocks());
     std::array<cudaLaunchAttribute, 2> attributes{};
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -162,7 +161,6 @@ class Launcher final : public LinearLauncher {
   }
 
   Settings settings_;
-  LinearGroup group_;
   Geometry geometry_;
   const void* kernel_;
 };

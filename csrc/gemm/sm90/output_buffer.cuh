@@ -85,8 +85,8 @@ class OutputBuffer {
       for (int slab = 0; slab < V::kOutputSlabs; ++slab) {
         const Tile part = slab_of<V>(tile_, consumer_, slab);
         if (part.rows == 0 || first >= end) continue;
-        tma::store(block_.params.layers[tile_.layer].out[place], part.first_row,
-                   part.first_token + first, row(slab, first));
+        tma::store(block_.layers[tile_.layer].out[place], part.first_row, part.first_token + first,
+                   row(slab, first));
       }
       tma::commit_stores();
     }

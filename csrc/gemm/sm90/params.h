@@ -63,13 +63,18 @@ struct Settings {
   UnalignedWeights unaligned_weights;
 };
 
+// The host always fills in kMaxLayers, and a kernel for fewer takes the start of that.
+template <int kLayers>
 struct Params : Settings {
   Operand x;
-  LayerMaps layers[kMaxLayers];
+  LayerMaps layers[kLayers];
 };
+static_assert(sizeof(Params<kMaxLayers>) - sizeof(Params<1>) ==
+              (kMaxLayers - 1) * sizeof(LayerMaps));
 
 // The __global__ function of one row of kKernelConfigs. instance.cu is compiled once for each.
+// Siblings have a function of their own, since they would cost a lone layer 0.1 to 0.4 us.
 template <int kConfig>
-const void* kernel_for(DType dtype);
+const void* kernel_for(DType dtype, bool has_siblings);
 
 }  // namespace torch_ops::sm90

@@ -8,20 +8,21 @@
 namespace torch_ops::sm90 {
 
 // The map of the tile's weight, or with `partner` = 1 of the one that it gates.
-__device__ __forceinline__ const CUtensorMap& weight_map(const Params& params, Tile tile,
+__device__ __forceinline__ const CUtensorMap& weight_map(const Block& block, Tile tile,
                                                          int partner) {
-  return params.layers[tile.layer + partner].weight.map_for(tile.rows < params.tiles.tile_rows);
+  const bool is_edge = tile.rows < block.params.tiles.tile_rows;
+  return block.layers[tile.layer + partner].weight.map_for(is_edge);
 }
 
 template <class V>
 __device__ __forceinline__ void prefetch_descriptors(const Block& block) {
-  const Params& params = block.params;
+  const Settings& params = block.params;
   const Tile tile = block.tile(cluster::index());
   if (tile.rows > 0 && tile.tokens > 0 && elect_one_lane()) {
     if (params.unaligned_weights.piece_bytes == 0) {
-      for (int w = 0; w < V::kWeights; ++w) tma::prefetch_descriptor(weight_map(params, tile, w));
+      for (int w = 0; w < V::kWeights; ++w) tma::prefetch_descriptor(weight_map(block, tile, w));
     }
-    tma::prefetch_descriptor(params.x.map_for(tile.tokens < params.tiles.tile_tokens));
+    tma::prefetch_descriptor(block.x.map_for(tile.tokens < params.tiles.tile_tokens));
   }
 }
 
@@ -29,7 +30,7 @@ __device__ __forceinline__ void prefetch_descriptors(const Block& block) {
 // so nothing goes further than L2.
 template <class V>
 __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
-  const Params& params = block.params;
+  const Settings& params = block.params;
   const Tile tile = block.tile(cluster::index());
   const BoxRange boxes = block.boxes();
   const int end =
@@ -40,7 +41,7 @@ __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
 #pragma unroll 1
     for (int box = boxes.first; box < end; ++box) {
       for (int w = 0; w < V::kWeights; ++w) {
-        tma::prefetch_to_l2(weight_map(params, tile, w), box * kBoxK, tile.first_row, policy);
+        tma::prefetch_to_l2(weight_map(block, tile, w), box * kBoxK, tile.first_row, policy);
       }
     }
   }
@@ -50,7 +51,7 @@ __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
 // take turns to fetch them for both. The whole warp runs the loop, in uniform registers.
 template <class V, bool kShared>
 __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, int peer_bit) {
-  const Params& params = block.params;
+  const Settings& params = block.params;
   const SharedLayout layout = params.shared;
   const BarrierRing ring = block.ring();
   const tma::CachePolicy policy =
@@ -68,9 +69,10 @@ __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, in
     const Tile tile = block.tile(patch);
     const int row = warp_uniform(is_weight ? tile.first_row : tile.first_token);
     const int rows = warp_uniform(is_weight ? tile.rows : tile.tokens);
-    const Operand& operand = is_weight ? params.layers[warp_uniform(tile.layer)].weight : params.x;
+    const int layer = V::kHasSiblings ? warp_uniform(tile.layer) : 0;
+    const Operand& operand = is_weight ? block.layers[layer].weight : block.x;
     const CUtensorMap& map = operand.map_for(rows < full_rows);
-    const CUtensorMap& partner_map = params.layers[1].weight.map_for(rows < full_rows);
+    const CUtensorMap& partner_map = block.layers[V::kWeights - 1].weight.map_for(rows < full_rows);
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int box = first_box; box < end_box; box += layout.stage_boxes) {

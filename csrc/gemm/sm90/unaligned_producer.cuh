@@ -36,7 +36,7 @@ __device__ __forceinline__ void copy_stage(const Block& block, Tile tile, BoxRan
 // One warp cannot issue copies as fast as DRAM delivers, so several share the slots among them.
 template <class V>
 __device__ __forceinline__ void run_unaligned_producer(const Block& block, int copier) {
-  const Params& params = block.params;
+  const Settings& params = block.params;
   const BoxRange all = block.boxes();
   RingCursor cursor;
   wait_for_previous_kernel();

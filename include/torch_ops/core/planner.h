@@ -32,4 +32,17 @@ struct PlanChoice {
 // Throws if the problem asks for batch invariance and nothing can give it.
 PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device);
 
+// The same for a lone layer, which may then be written in braces.
+inline std::vector<RankedPlan> rank_sm90_plans(const LinearProblem& layer,
+                                               const DeviceDescription& device) {
+  return rank_sm90_plans(LinearGroup(layer), device);
+}
+inline const char* plan_obstacle(const LinearProblem& layer, const DeviceDescription& device,
+                                 const Plan& plan) {
+  return plan_obstacle(LinearGroup(layer), device, plan);
+}
+inline PlanChoice choose_plan(const LinearProblem& layer, const DeviceDescription& device) {
+  return choose_plan(LinearGroup(layer), device);
+}
+
 }  // namespace torch_ops

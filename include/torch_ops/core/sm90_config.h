@@ -68,10 +68,9 @@ inline constexpr std::array kKernelConfigs{
     // The largest tiles read the least for each FLOP; these two fill the register file.
     KernelConfig{3, 1, 192, 1, 152},
     KernelConfig{2, 2, 192, 1, 240},
-    // The same steps for gated layers.
+    // Gated layers: decode, one consumer, and the largest tile.
     KernelConfig{1, 2, 32, 2, 0, kGated},
     KernelConfig{1, 2, 128, 2, 0, kGated},
-    KernelConfig{2, 2, 48, 2, 0, kGated},
     KernelConfig{2, 2, 192, 1, 240, kGated},
 };
 

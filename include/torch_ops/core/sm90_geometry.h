@@ -50,6 +50,15 @@ const char* obstacle(const LinearGroup& group, const DeviceDescription& device);
 const char* lay_out(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
                     Geometry& geometry);
 
+// The same for a lone layer, which may then be written in braces.
+inline const char* obstacle(const LinearProblem& layer, const DeviceDescription& device) {
+  return obstacle(LinearGroup(layer), device);
+}
+inline const char* lay_out(const LinearProblem& layer, const DeviceDescription& device,
+                           const Sm90Plan& plan, Geometry& geometry) {
+  return lay_out(LinearGroup(layer), device, plan, geometry);
+}
+
 std::int64_t repacked_stride(const LinearProblem& problem);
 
 }  // namespace torch_ops::sm90

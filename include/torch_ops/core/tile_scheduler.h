@@ -83,6 +83,20 @@ struct TileScheduler {
   }
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr Tile tile(int patch, ClusterPlace place) const {
+    Tile tile = tile_without_seams(patch, place);
+    for (const int row = tile.first_row; tile.layer < seam_count; ++tile.layer) {
+      const LayerSeam seam = seams[tile.layer];
+      if (row < seam.next_first_row) {
+        tile.rows = clipped_size(row, tile_rows, seam.end_row);
+        break;
+      }
+      tile.first_row = row - seam.next_first_row;
+    }
+    return tile;
+  }
+
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr Tile tile_without_seams(int patch,
+                                                                        ClusterPlace place) const {
     int row_patch = patch;
     int token_patch = 0;
     if (token_patches > 1) {  // Decode kernels are short enough to feel two divisions.
@@ -95,16 +109,7 @@ struct TileScheduler {
     }
     const int row = (row_patch * cluster.along_rows + place.row) * tile_rows;
     const int token = (token_patch * cluster.along_tokens + place.token) * tile_tokens;
-    Tile tile{row, clipped_size(row, tile_rows, n), token, clipped_size(token, tile_tokens, m)};
-    for (; tile.layer < seam_count; ++tile.layer) {
-      const LayerSeam seam = seams[tile.layer];
-      if (row < seam.next_first_row) {
-        tile.rows = clipped_size(row, tile_rows, seam.end_row);
-        break;
-      }
-      tile.first_row = row - seam.next_first_row;
-    }
-    return tile;
+    return {row, clipped_size(row, tile_rows, n), token, clipped_size(token, tile_tokens, m)};
   }
 
   // Never empty, given split_k <= k_boxes.
