@@ -20,7 +20,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed._functional_collectives import all_gather_tensor, wait_tensor
-from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, LINEAR_OUT, by_name

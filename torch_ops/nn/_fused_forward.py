@@ -72,7 +72,6 @@ def _fuse(
     )
     fused.__kwdefaults__ = (original.__kwdefaults__ or {}) | {_CALLS: _fused_calls}
 
-    @functools.wraps(original)
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         # A traced graph is fused by the compiler, and somebody may have patched the class since.
         if is_compiling() or torch._C._is_tracing() or base.forward is not original:
@@ -81,6 +80,7 @@ def _fuse(
 
     # Dynamo counts recompilations by code object, and the classes should not share one allowance.
     forward.__code__ = forward.__code__.replace(co_name=f"{base.__name__}_forward")
+    functools.update_wrapper(forward, original)
 
     def reduce(self: Module, protocol: SupportsIndex) -> Any:
         recipe = base.__reduce_ex__(self, max(int(protocol), 2))

@@ -68,7 +68,7 @@ class Linear(torch.nn.Linear):
         self.batch_invariant = batch_invariant
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             return apply_layer(input, self.weight, self.bias, self.batch_invariant)
         result: Tensor = torch.ops.torch_ops.linear(
             input, self.weight, self.bias, batch_invariant=self.batch_invariant

@@ -53,7 +53,7 @@ struct Block {
   // Whether threads bring the weight. Producers that gave their registers away cannot.
   template <class V>
   __device__ __forceinline__ bool copies_weight() const {
-    return V::kConsumerRegisters == 0 && params.unaligned_weights.piece_bytes > 0;
+    return V::kConsumerRegisters == 0 && params.weight_piece_bytes > 0;
   }
 
   // The first of the blocks that fill each other's rings.

@@ -16,15 +16,13 @@ class Epilogue {
   __device__ __forceinline__ Epilogue(const Block& block, int warp)
       : block_(block), params_(block.params.epilogue), warp_(warp) {}
 
-  // Asks for the bias and the residual, which then arrive during the mainloop.
+  // Asks for the bias, which then arrives during the mainloop.
   __device__ __forceinline__ void prepare(Tile tile) const {
+    if (bias(tile) == nullptr) return;
 #pragma unroll
     for (int slab = 0; slab < V::kOutputSlabs; ++slab) {
       const Tile part = slab_of<V>(tile, consumer(), slab);
-      if (part.rows == 0) continue;
-      if (bias(tile) != nullptr && own_row() < part.rows)
-        prefetch_to_l1(bias(tile) + part.first_row + own_row());
-      if (V::kIsLone && params_.residual != nullptr) prefetch_residual(part);
+      if (own_row() < part.rows) prefetch_to_l1(bias(tile) + part.first_row + own_row());
       __syncwarp();
     }
   }
@@ -68,19 +66,6 @@ class Epilogue {
       if (token >= tile.tokens) break;
 #pragma unroll
       for (int slab = 0; slab < V::kOutputSlabs; ++slab) visit(slab, token);
-    }
-  }
-
-  __device__ __forceinline__ void prefetch_residual(Tile part) const {
-    constexpr int kSectorBytes = 32;
-    const int element_bytes = params_.fp32_out ? 4 : 2;
-    const int byte = consumer_thread() % 4 * kSectorBytes;
-    if (byte >= part.rows * element_bytes) return;
-#pragma unroll 1
-    for (int token = consumer_thread() / 4; token < part.tokens; token += kWarpgroupThreads / 4) {
-      const std::int64_t index =
-          (part.first_token + token) * params_.residual_stride + part.first_row;
-      prefetch_to_l2(static_cast<const char*>(params_.residual) + index * element_bytes + byte);
     }
   }
 

@@ -62,7 +62,7 @@ Settings prepare_settings(const LinearGroup& group, const DeviceDescription& dev
   const bool one_wave = tiles.patches() <= device.resident_clusters[tiles.cluster.blocks()];
   settings.evict_weight_first = tiles.token_patches == 1 || (one_wave && tiles.token_patches <= 4);
   settings.evict_x_first = tiles.row_patches == 1 && problem.m * problem.k * 2 > kL2Bytes;
-  settings.unaligned_weights.piece_bytes = geometry.weight_piece_bytes;
+  settings.weight_piece_bytes = geometry.weight_piece_bytes;
   settings.unaligned_weights.row_bytes = 2 * problem.k;
 
   EpilogueParams& epilogue = settings.epilogue;

@@ -29,7 +29,6 @@ struct LayerMaps {
 
 // Weights that threads bring in place of TMA.
 struct UnalignedWeights {
-  int piece_bytes;  // 4 or 8; 0 if TMA brings them.
   std::int64_t row_bytes;
   const char* data[kMaxLayers];
   std::int64_t stride_bytes[kMaxLayers];
@@ -52,11 +51,13 @@ struct EpilogueParams {
 };
 
 // The part that a launcher can keep: a server meets thousands of shapes, and the maps are large.
+// What every launch reads comes first, since each 64 bytes are a miss in the constant cache.
 struct Settings {
   bool evict_weight_first;
   bool evict_x_first;
-  int prefetch_boxes;  // Of the weight, to L2, while the previous kernel ends.
-  int split_share;     // Token groups of a tile that each block of a split finishes.
+  int prefetch_boxes;      // Of the weight, to L2, while the previous kernel ends.
+  int split_share;         // Token groups of a tile that each block of a split finishes.
+  int weight_piece_bytes;  // 4 or 8 if threads bring the weights; 0 if TMA does.
   TileScheduler tiles;
   SharedLayout shared;
   EpilogueParams epilogue;

@@ -19,7 +19,7 @@ __device__ __forceinline__ void prefetch_descriptors(const Block& block) {
   const Settings& params = block.params;
   const Tile tile = block.tile(cluster::index());
   if (tile.rows > 0 && tile.tokens > 0 && elect_one_lane()) {
-    if (params.unaligned_weights.piece_bytes == 0) {
+    if (params.weight_piece_bytes == 0) {
       for (int w = 0; w < V::kWeights; ++w) tma::prefetch_descriptor(weight_map(block, tile, w));
     }
     tma::prefetch_descriptor(block.x.map_for(tile.tokens < params.tiles.tile_tokens));
@@ -45,6 +45,26 @@ __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
       }
     }
   }
+}
+
+// After a tile's last load, so a ring's worth of time before the epilogue needs it. Any earlier,
+// and the operands would push it out of L2 again.
+__device__ __forceinline__ void prefetch_residual(const EpilogueParams& params, Tile tile) {
+  constexpr int kSectorBytes = 32;
+  const int element_bytes = params.fp32_out ? 4 : 2;
+  const int lane = thread_index_afresh() % kWarpThreads;
+#pragma unroll 1
+  for (int token = lane / 4; token < tile.tokens; token += kWarpThreads / 4) {
+    const char* row =
+        static_cast<const char*>(params.residual) +
+        ((tile.first_token + token) * params.residual_stride + tile.first_row) * element_bytes;
+#pragma unroll 1
+    for (int byte = lane % 4 * kSectorBytes; byte < tile.rows * element_bytes;
+         byte += 4 * kSectorBytes) {
+      prefetch_to_l2(row + byte);
+    }
+  }
+  __syncwarp();
 }
 
 // With kShared, this block and the one whose rank differs in `peer_bit` need the same boxes, and
@@ -99,6 +119,9 @@ __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, in
       }
       __syncwarp();
       cursor.advance(layout.stages);
+    }
+    if (V::kIsLone && !is_weight && params.epilogue.residual != nullptr) {
+      prefetch_residual(params.epilogue, block.tile(patch));
     }
   }
   if (is_weight) let_next_kernel_start();

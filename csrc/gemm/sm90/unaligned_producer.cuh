@@ -51,7 +51,7 @@ __device__ __forceinline__ void run_unaligned_producer(const Block& block, int c
 #pragma unroll 1
         for (int w = 0; w < V::kWeights; ++w, ++source.layer) {
           const SharedAddress stage = block.stage(cursor.slot) + w * block.partner_offset();
-          if (params.unaligned_weights.piece_bytes == 8) {
+          if (params.weight_piece_bytes == 8) {
             copy_stage<8>(block, source, boxes, stage);
           } else {
             copy_stage<4>(block, source, boxes, stage);
