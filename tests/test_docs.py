@@ -8,8 +8,10 @@ import torch
 from tests.oracle import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/tuning.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md", "docs/tuning.md"])
 def test_examples(page):
+    if page == "docs/models.md":
+        pytest.importorskip("transformers")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     if (
