@@ -4,18 +4,15 @@ python -m bench.fused
 python -m bench.fused --m 8 4096 --dtype float16
 """
 
-import argparse
-import json
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import torch_ops._build_info as build
+from bench import command
 from bench.gemm import TOLERANCE, worst_error
 from torch_ops import gated_linear, linear, linear_multi
 from torch_ops._timing import Call, floor_us, race
@@ -73,21 +70,13 @@ def measure(case: Case, m: int, dtype: torch.dtype, rounds: int) -> dict[str, fl
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    parser = command.new_parser(__doc__, "fused", rounds=7)
+    parser.add_argument(
+        "--m", nargs="+", type=command.positive, default=[1, 8, 32, 128, 256, 1024, 4096]
     )
-    parser.add_argument("--m", nargs="+", type=int, default=[1, 8, 32, 128, 256, 1024, 4096])
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--out", type=Path, default=Path("build/bench/fused.json"))
-    arguments = parser.parse_args()
-    if min([arguments.rounds, *arguments.m]) < 1:
-        parser.error("--m and --rounds must be positive")
-    if not (build.CUDA_OPS and torch.cuda.is_available()):
-        parser.exit(1, "The benchmark needs a CUDA device.\n")
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    arguments = command.start(parser)
 
-    torch.manual_seed(0)
     rows = []
     for name, case in CASES.items():
         titles = "".join(f"{title:>14}" for title in ("floor", *case.contenders, "torch/ours"))
@@ -96,11 +85,9 @@ def main() -> None:
             us = measure(case, m, getattr(torch, arguments.dtype), arguments.rounds)
             times = "".join(f"{each:14.1f}" for each in us.values())
             print(f"{m:6}{times}{us['torch'] / us['ours']:14.3f}")
-            rows.append({"op": name, "m": m, "us": {key: round(us[key], 2) for key in us}})
+            rows.append({"op": name, "m": m, "us": command.rounded(us)})
             torch.cuda.empty_cache()  # The graphs' pools.
-    setting = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {arguments.dtype}"
-    lines = ",\n".join(map(json.dumps, rows))
-    arguments.out.write_text(f'{{"setting": "{setting}", "results": [\n{lines}\n]}}\n')
+    command.write_results(arguments.out, rows, arguments.dtype)
 
 
 if __name__ == "__main__":

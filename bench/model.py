@@ -6,18 +6,15 @@ python -m bench.model --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --batch 1
 
 import argparse
 import functools
-import json
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
-from pathlib import Path
 from threading import Barrier
 
-import torch
 import transformers
 
-import torch_ops._build_info as build
+from bench import command
 from bench.model_cases import Case, Generate, Models, Prefill, Row, load_models, logit_errors
 
 CaseMaker = Callable[[Models, list[str]], Case]
@@ -48,28 +45,22 @@ def run_cases(arguments: argparse.Namespace, cases: list[CaseMaker]) -> list[Row
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = command.new_parser(__doc__, "model", rounds=3)
+    count = command.positive
     parser.add_argument("--checkpoint", help="a name on the hub or a folder")
-    parser.add_argument("--layers", type=int, help="keep only this many")
-    parser.add_argument("--batch", nargs="*", type=int, default=[1, 16, 64], help="for generate")
-    parser.add_argument("--prompt", type=int, default=64, help="tokens before those generated")
-    parser.add_argument("--new", type=int, default=64, help="tokens to generate")
-    parser.add_argument("--prefill", nargs="*", type=int, default=[2048], help="prompt lengths")
+    parser.add_argument("--layers", type=count, help="keep only this many")
+    parser.add_argument("--batch", nargs="*", type=count, default=[1, 16, 64], help="for generate")
+    parser.add_argument("--prompt", type=count, default=64, help="tokens before those generated")
+    parser.add_argument("--new", type=count, default=64, help="tokens to generate")
+    parser.add_argument("--prefill", nargs="*", type=count, default=[2048], help="prompt lengths")
     modes = ["eager", "compiled"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--jobs", type=int, default=1, help="cases at once, each with its own model"
+        "--jobs", type=count, default=1, help="cases at once, each with its own model"
     )
-    parser.add_argument("--out", type=Path, default=Path("build/bench/model.json"))
-    arguments = parser.parse_args()
-    sizes = [*arguments.batch, *arguments.prefill, arguments.prompt, arguments.new - 1]
-    if min(*sizes, arguments.rounds, arguments.jobs, arguments.layers or 1) < 1:
-        parser.error("sizes and counts must be positive, and --new at least 2")
-    if not (build.CUDA_OPS and torch.cuda.is_available()):
-        parser.exit(1, "The benchmark needs a CUDA device.\n")
+    arguments = command.start(parser)
+    if arguments.new < 2:
+        parser.error("--new must be at least 2")
     return arguments
 
 
@@ -83,7 +74,6 @@ def show(rows: list[Row]) -> list[Row]:
 
 def main() -> None:
     arguments = parse_arguments()
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
     cases: list[CaseMaker] = [
         *(
             functools.partial(Generate, batch=batch, prompt=arguments.prompt, new=arguments.new)
@@ -99,16 +89,17 @@ def main() -> None:
 
     model = arguments.checkpoint or "Llama-3.1-8B with random weights"
     model += f", {arguments.layers} layers" if arguments.layers else ""
-    setting = (
-        f"{model}, {arguments.prompt} + {arguments.new} tokens, {torch.cuda.get_device_name()}, "
-        f"PyTorch {torch.__version__}, transformers {transformers.__version__}, bfloat16"
+    command.write_results(
+        arguments.out,
+        (
+            row._replace(stock=round(row.stock, 3), ours=round(row.ours, 3))._asdict()
+            for row in rows
+        ),
+        f"transformers {transformers.__version__}",
+        model,
+        f"{arguments.prompt} + {arguments.new} tokens",
+        "bfloat16",
     )
-    lines = ",\n".join(
-        json.dumps(row._replace(stock=round(row.stock, 3), ours=round(row.ours, 3))._asdict())
-        for row in rows
-    )
-    arguments.out.write_text(f'{{"setting": {json.dumps(setting)}, "results": [\n{lines}\n]}}\n')
-    print(f"\n{setting}. Wrote {arguments.out}.")
 
 
 if __name__ == "__main__":

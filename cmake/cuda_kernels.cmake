@@ -22,7 +22,7 @@ target_link_libraries(torch_ops PUBLIC CUDA::cudart PRIVATE CUDA::cublasLt)
 set_property(TARGET torch_ops PROPERTY INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib" ${CUDAToolkit_LIBRARY_DIR})
 
 file(GLOB portable_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/gemm/*.cpp csrc/gemm/*.cu
-     csrc/gemm/sm90/*.cpp)
+     csrc/gemm/sm90/*.cpp csrc/blas1/*.cpp csrc/blas1/*.cu)
 target_sources(torch_ops PRIVATE ${portable_sources})
 target_include_directories(torch_ops PRIVATE csrc)
 foreach(code IN LISTS TORCH_OPS_PORTABLE_TARGETS)

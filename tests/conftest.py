@@ -55,6 +55,11 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(params=["float16", "bfloat16", "float32", "float64"])
+def any_dtype(request):
+    return getattr(torch, request.param)
+
+
 @pytest.fixture(
     params=[
         pytest.param(("cpu", None), id="cpu"),

@@ -8,7 +8,7 @@ import torch
 
 from tests.oracle import assert_equal, assert_gated_exact, assert_multi_exact, rounded_once, ternary
 from tests.test_linear_plans import epilogues, name
-from torch_ops import _C, linear, tuning
+from torch_ops import _C, dot, linear, saxpy, scale_, tuning
 
 pytestmark = pytest.mark.hopper
 
@@ -54,3 +54,15 @@ def test_the_planners_favourites(shape):
     kinds = {plan.split("x", 2)[2]: plan for plan in reversed(plans[:12])}
     for plan in kinds.values():
         assert_equal(linear(x, weight, plan=plan), rounded_once(x, weight), plan)
+
+
+@pytest.mark.parametrize("size", [3, 35, 9001])
+def test_the_level_1_kernels(any_dtype, size):
+    whole, a = ternary(2 * size + 1, dtype=any_dtype), ternary(1, dtype=any_dtype)
+    y = ternary(size, dtype=any_dtype)
+    for x in (whole[:size], whole[-size:], whole[1::2]):
+        assert_equal(saxpy(y, a, x), a * x + y)
+        assert_equal(dot(x, y), torch.dot(x.double(), y.double()).to(any_dtype))
+        assert_equal(-x, scale_(x, -1))
+    rows = ternary(size, 16, dtype=any_dtype)[:, 8:]
+    assert_equal(saxpy(rows, 2, rows), 3 * rows)

@@ -1,5 +1,8 @@
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 class KernelConfig:
     max_rows: int
@@ -44,6 +47,13 @@ class CostModelFit:
     def estimates_us(self, constants: Sequence[float], /) -> list[float]: ...
 
 def choose_plan(m: int, n: int, k: int, dtype: DType, device: DeviceDescription, /) -> str: ...
+
+_Vector = NDArray[np.floating[Any]]
+
+def axpy_of_arrays(a: float, x: _Vector, y: _Vector | None, /) -> _Vector: ...
+def dot_of_arrays(x: _Vector, y: _Vector, /) -> float: ...
+def has_usable_device() -> bool: ...
+def device_name() -> str: ...
 
 # Only in a build with nvcc.
 def use_tuned_plans(plans: Sequence[TunedPlan], /) -> None: ...

@@ -25,6 +25,13 @@ try_linear_out: Callable[
 ]
 try_gated_linear: _OfGated[Tensor | None]
 try_linear_multi: _OfMulti[list[Tensor] | None]
+try_gemm: Callable[[Tensor, Tensor, _Optional, float, float], Tensor | None]
+try_gemm_out: Callable[[Tensor, Tensor, Tensor, _Optional, float, float], Tensor | None]
+try_scale: Callable[[Tensor, float | Tensor], Tensor | None]
+try_scale_: Callable[[Tensor, float | Tensor], Tensor | None]
+try_saxpy: Callable[[Tensor, float | Tensor, Tensor], Tensor | None]
+try_saxpy_: Callable[[Tensor, float | Tensor, Tensor], Tensor | None]
+try_dot: Callable[[Tensor, Tensor, dtype | None], Tensor | None]
 
 plan_names: _OfLinear[list[str]]
 gated_plan_names: _OfGated[list[str]]

@@ -14,7 +14,6 @@
 namespace torch_ops::cublaslt {
 namespace {
 
-constexpr std::int64_t kWorkspaceBytes = 32'000'000;
 constexpr std::int64_t kMaxExtent = std::numeric_limits<int>::max();
 
 bool fits_one_call(const LinearGroup& group) {

@@ -96,6 +96,15 @@ void describe(cublasLtMatrixLayoutOpaque_t& matrix, DType dtype, std::int64_t ro
         "describe a matrix");
 }
 
+void repeat(cublasLtMatrixLayoutOpaque_t& matrix, std::int64_t count, std::int64_t stride) {
+  const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+    check(cublasLtMatrixLayoutSetAttribute(&matrix, attribute, &value, sizeof(value)),
+          "describe a batch");
+  };
+  set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(count));
+  set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stride);
+}
+
 // Without a residual, the output stands in as the C that is multiplied by zero.
 const MatrixLayout& addend_layout(const LinearProblem& problem) {
   return problem.has_residual() ? problem.residual : problem.out;
@@ -103,9 +112,9 @@ const MatrixLayout& addend_layout(const LinearProblem& problem) {
 
 }  // namespace
 
-bool can_fuse(const LinearProblem& problem) {
-  const bool plain =
-      !problem.has_bias() && !problem.has_residual() && problem.activation == Activation::kNone;
+bool can_fuse(const LinearProblem& problem, bool is_scaled) {
+  const bool plain = !is_scaled && !problem.has_bias() && !problem.has_residual() &&
+                     problem.activation == Activation::kNone;
   // Its 16-bit kernels for odd sizes and addresses round the sums before they add anything.
   if (!plain && !problem.is_aligned() && size_bytes(problem.out_dtype) == 2) return false;
   // It takes a bias in the output's type, and never checks its alignment.
@@ -121,7 +130,7 @@ bool can_fuse(const LinearProblem& problem) {
 }
 
 Matmul::Matmul(const LinearProblem& problem, const DeviceDescription& device,
-               std::size_t max_workspace_bytes)
+               std::size_t max_workspace_bytes, const Batch& batch)
     : problem_(problem),
       max_workspace_bytes_(max_workspace_bytes),
       handle_(handle_for_current_device()) {
@@ -137,6 +146,12 @@ Matmul::Matmul(const LinearProblem& problem, const DeviceDescription& device,
   describe(x_, problem.dtype, problem.m, problem.k, problem.x);
   describe(residual_, problem.out_dtype, problem.m, problem.n, addend_layout(problem));
   describe(out_, problem.out_dtype, problem.m, problem.n, problem.out);
+  if (batch.count > 1) {
+    repeat(weight_, batch.count, batch.weight_stride);
+    repeat(x_, batch.count, batch.x_stride);
+    repeat(residual_, batch.count, batch.out_stride);
+    repeat(out_, batch.count, batch.out_stride);
+  }
 }
 
 std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics(int count) const {
@@ -230,19 +245,20 @@ bool Matmul::suits_alignment() const {
          suits(CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_D_BYTES, problem_.out);
 }
 
-void Matmul::launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const {
+void Matmul::launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream,
+                    GemmFactors factors) const {
   cublasLtMatmulDescOpaque_t operation = operation_;  // Threads differ in the bias's address.
   if (problem_.has_bias()) set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias);
-  static constexpr std::array<float, 2> kFloats{0, 1};
-  static constexpr std::array<double, 2> kDoubles{0, 1};
-  const auto scalar = [&](bool one) -> const void* {
-    if (problem_.dtype == DType::kFloat64) return &kDoubles[one ? 1 : 0];
-    return &kFloats[one ? 1 : 0];
+  const std::array doubles{factors.alpha, problem_.has_residual() ? factors.beta : 0};
+  const std::array floats{static_cast<float>(doubles[0]), static_cast<float>(doubles[1])};
+  const auto factor = [&](int index) -> const void* {
+    if (problem_.dtype == DType::kFloat64) return &doubles[index];
+    return &floats[index];
   };
-  check(cublasLtMatmul(handle_, &operation, scalar(true), pointers.weight, &weight_, pointers.x,
-                       &x_, scalar(problem_.has_residual()),
-                       problem_.has_residual() ? pointers.residual : pointers.out, &residual_,
-                       pointers.out, &out_, &algorithm_, workspace, workspace_bytes_, stream),
+  check(cublasLtMatmul(handle_, &operation, factor(0), pointers.weight, &weight_, pointers.x, &x_,
+                       factor(1), problem_.has_residual() ? pointers.residual : pointers.out,
+                       &residual_, pointers.out, &out_, &algorithm_, workspace, workspace_bytes_,
+                       stream),
         "multiply");
 }
 

@@ -9,14 +9,16 @@
 
 namespace torch_ops::cublaslt {
 
+inline constexpr std::int64_t kWorkspaceBytes = 32'000'000;
+
 // Whether cuBLASLt's own epilogues compute the problem's, as we define it.
-bool can_fuse(const LinearProblem& problem);
+bool can_fuse(const LinearProblem& problem, bool is_scaled = false);
 
 class Matmul {
  public:
   // The problem must be one that can_fuse. Launching needs an algorithm to be selected first.
   Matmul(const LinearProblem& problem, const DeviceDescription& device,
-         std::size_t max_workspace_bytes);
+         std::size_t max_workspace_bytes, const Batch& batch = {});
 
   // The algorithms that cuBLASLt suggests, its favourite first.
   [[nodiscard]] std::vector<CublasLtPlan> suggestions() const;
@@ -26,7 +28,8 @@ class Matmul {
 
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
 
-  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const;
+  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream,
+              GemmFactors factors = {}) const;
 
  private:
   [[nodiscard]] std::vector<cublasLtMatmulHeuristicResult_t> heuristics(int count) const;

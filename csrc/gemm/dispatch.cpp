@@ -19,14 +19,7 @@ struct Request {
 };
 
 struct RequestHash {
-  std::size_t operator()(const Request& request) const {
-    const LinearProblem& problem = request.group.first();
-    std::size_t hash = 0;
-    for (const std::int64_t part : {problem.m, problem.n, problem.k, problem.x.stride}) {
-      hash = hash * 1000003 + static_cast<std::size_t>(part);
-    }
-    return hash;
-  }
+  std::size_t operator()(const Request& request) const { return request.group.first().hash(); }
 };
 
 PreparedLinear prepare_choice(const Request& request, PlanChoice choice) {

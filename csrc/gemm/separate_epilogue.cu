@@ -1,9 +1,7 @@
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <algorithm>
 
 #include "gemm/separate_epilogue.h"
+#include "torch_ops/device/element_type.cuh"
 #include "torch_ops/runtime/cuda_check.h"
 
 namespace torch_ops {
@@ -52,27 +50,14 @@ void launch_separate_epilogue(const LinearProblem& problem, const LinearPointers
                               cudaStream_t stream) {
   const dim3 grid(ceil_div(problem.n, kThreads),
                   std::min<std::int64_t>(ceil_div(problem.m, kRowsAtOnce), 65535));
-  const auto launch = [&]<class Sum, class Element>(Sum, Element) {
+  device::with_element_type(problem.dtype, [&]<class Element>(Element) {
+    using Sum = device::SumOf<Element>;
     const auto kernel = problem.out_dtype == problem.dtype
                             ? separate_epilogue_kernel<Sum, Element, Element>
                             : separate_epilogue_kernel<Sum, Element, Sum>;
     kernel<<<grid, kThreads, 0, stream>>>(problem, pointers, static_cast<const Sum*>(sums),
                                           static_cast<const Sum*>(factors), sums_stride);
-  };
-  switch (problem.dtype) {
-    case DType::kFloat16:
-      launch(float{}, __half{});
-      break;
-    case DType::kBFloat16:
-      launch(float{}, __nv_bfloat16{});
-      break;
-    case DType::kFloat32:
-      launch(float{}, float{});
-      break;
-    case DType::kFloat64:
-      launch(double{}, double{});
-      break;
-  }
+  });
   runtime::check(cudaGetLastError(), "launch the epilogue kernel");
 }
 

@@ -1,5 +1,7 @@
 // torch_ops._ops: loading it registers the operators. It also holds what takes tensors.
+#include "ops/blas1.h"
 #include "ops/fast_path.h"
+#include "ops/gemm.h"
 #include "ops/linear.h"
 #include "ops/linear_autocast.h"
 #include "ops/linear_cuda.h"
@@ -26,9 +28,15 @@ auto dispatch(const Call& call) {
   return call.dispatch();
 }
 
-Tensor dispatch_out(const LinearCall& call, const Tensor& out) {
+template <class Call>
+Tensor dispatch_out(const Call& call, const Tensor& out) {
   call.dispatch_out(out);
   return out;
+}
+
+Tensor dispatch_in_place(const AxpyCall& call) {
+  call.dispatch_in_place();
+  return call.target();
 }
 
 // Asks a question about the call that would reach the device's implementation.
@@ -66,9 +74,16 @@ LinearExplanation explain(const Call& call) {
 
 PYBIND11_MODULE(_ops, module) {
   define_fast_path(module, "try_linear", &with_linear_signature<dispatch<LinearCall>>);
-  define_fast_path(module, "try_linear_out", &with_linear_out_signature<dispatch_out>);
+  define_fast_path(module, "try_linear_out", &with_linear_out_signature<dispatch_out<LinearCall>>);
   define_fast_path(module, "try_gated_linear", &with_gated_signature<dispatch<GatedCall>>);
   define_fast_path(module, "try_linear_multi", &with_multi_vectors<dispatch<MultiCall>>);
+  define_fast_path(module, "try_gemm", &with_gemm_signature<dispatch<GemmCall>>);
+  define_fast_path(module, "try_gemm_out", &with_gemm_out_signature<dispatch_out<GemmCall>>);
+  define_fast_path(module, "try_scale", &with_scale_signature<dispatch<AxpyCall>, NumberOrTensor>);
+  define_fast_path(module, "try_scale_", &with_scale_signature<dispatch_in_place, NumberOrTensor>);
+  define_fast_path(module, "try_saxpy", &with_saxpy_signature<dispatch<AxpyCall>, NumberOrTensor>);
+  define_fast_path(module, "try_saxpy_", &with_saxpy_signature<dispatch_in_place, NumberOrTensor>);
+  define_fast_path(module, "try_dot", &with_dot_signature<dispatch<DotCall>>);
 
   const auto define = [&](const char* name, auto* function) {
     module.def(name, torch::wrap_pybind_function(function));

@@ -10,6 +10,7 @@
 #include <optional>
 #include <string_view>
 #include <tuple>
+#include <variant>
 #include <vector>
 
 namespace torch_ops::ops {
@@ -38,6 +39,22 @@ inline bool read(py::handle object, at::ScalarType& value) {
   if (!THPDtype_Check(object.ptr())) return false;
   value = reinterpret_cast<THPDtype*>(object.ptr())->scalar_type;
   return true;
+}
+
+inline bool read(py::handle object, at::Scalar& value) {
+  if (PyFloat_CheckExact(object.ptr())) {
+    value = PyFloat_AS_DOUBLE(object.ptr());
+    return true;
+  }
+  if (!PyLong_CheckExact(object.ptr())) return false;
+  int overflow = 0;
+  value = static_cast<std::int64_t>(PyLong_AsLongLongAndOverflow(object.ptr(), &overflow));
+  return overflow == 0;
+}
+
+template <class... Values>
+bool read(py::handle object, std::variant<Values...>& value) {
+  return (read(object, value.template emplace<Values>()) || ...);
 }
 
 template <class Value>

@@ -1,12 +1,12 @@
 // The linear operators' schemas, what makes a call valid, and the Meta implementations.
 #include "ops/linear.h"
 
-#include <ATen/MemoryOverlap.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include <string>
+
+#include "ops/dispatching.h"
 
 namespace torch_ops::ops {
 namespace {
@@ -32,11 +32,6 @@ std::vector<Tensor> multi_meta(const MultiCall& call) {
   return call.map_layers(empty_result);
 }
 
-template <class Signature>
-auto find_operator(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
-}
-
 }  // namespace
 
 at::SymDimVector LinearCall::result_shape() const {
@@ -57,9 +52,7 @@ void LinearCall::check(const Tensor* out) const {
   if (has_residual()) checks.like_result("residual", *residual, result_shape(), result_dtype());
   if (out != nullptr) {
     checks.like_result("out", *out, result_shape(), result_dtype());
-    TORCH_CHECK(at::has_internal_overlap(*out) != at::MemOverlap::Yes,
-                "linear: expected every element of out to have its own memory, got strides ",
-                out->sym_strides());
+    checks.writable("out", *out);
   }
   checks.activation(activation);
   checks.plan(plan);

@@ -33,6 +33,10 @@ struct LinearCall {
   [[nodiscard]] at::ScalarType result_dtype() const { return out_dtype.value_or(x.scalar_type()); }
   [[nodiscard]] at::SymDimVector result_shape() const;
   [[nodiscard]] Activation parsed_activation() const;
+  [[nodiscard]] bool any_input(TensorTest test) const {
+    return test(x) || test(weight) || (has_bias() && test(*bias)) ||
+           (has_residual() && test(*residual));
+  }
 
   // Raises unless the arguments, and `out` if there is one, make a valid call on any device.
   void check(const Tensor* out = nullptr) const;
@@ -59,6 +63,9 @@ struct GatedCall {
   [[nodiscard]] LinearCall up() const {
     return {x, up_weight, kNoTensor, {}, kNoTensor, {}, batch_invariant, plan};
   }
+  [[nodiscard]] bool any_input(TensorTest test) const {
+    return gate().any_input(test) || test(up_weight);
+  }
 
   void check() const;
   [[nodiscard]] Tensor dispatch() const;
@@ -76,6 +83,13 @@ struct MultiCall {
   [[nodiscard]] LinearCall layer(std::size_t index) const {
     const std::optional<Tensor>& bias = index < biases.size() ? biases[index] : kNoTensor;
     return {x, weights[index], bias, {}, kNoTensor, {}, batch_invariant, plan};
+  }
+
+  [[nodiscard]] bool any_input(TensorTest test) const {
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      if (layer(i).any_input(test)) return true;
+    }
+    return false;
   }
 
   // Calls function(layer) for each layer, and lists the results.

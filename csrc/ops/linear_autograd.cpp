@@ -1,4 +1,4 @@
-// Gradients of the linear operators, and autograd's rules for the form that writes into `out`.
+// Gradients of the linear operators.
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/gelu.h>
@@ -7,46 +7,13 @@
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/threshold_backward.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "ops/differentiation.h"
 #include "ops/linear.h"
 
 namespace torch_ops::ops {
 namespace {
-
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-bool has_tangent(const Tensor& tensor) { return tensor._fw_grad(0).defined(); }
-
-bool is_differentiated(const Tensor& tensor) {
-  return (tensor.requires_grad() && at::GradMode::is_enabled()) || has_tangent(tensor);
-}
-
-using TensorTest = bool (*)(const Tensor&);
-
-bool any_input(const LinearCall& call, TensorTest test) {
-  return test(call.x) || test(call.weight) || (call.has_bias() && test(*call.bias)) ||
-         (call.has_residual() && test(*call.residual));
-}
-
-bool any_input(const GatedCall& call, TensorTest test) {
-  return any_input(call.gate(), test) || test(call.up_weight);
-}
-
-bool any_input(const MultiCall& call, TensorTest test) {
-  for (std::size_t i = 0; i < call.weights.size(); ++i) {
-    if (any_input(call.layer(i), test)) return true;
-  }
-  return false;
-}
-
-template <class Call>
-auto dispatch_below_autograd(const Call& call) {
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return call.dispatch();
-}
 
 Tensor activated(Activation activation, const Tensor& input) {
   switch (activation) {
@@ -81,12 +48,6 @@ Tensor through_activation(Activation activation, const Tensor& grad, const Tenso
       break;
   }
   return grad;
-}
-
-Tensor as_matrix(const Tensor& tensor) {
-  c10::SymInt rows = 1;
-  for (std::int64_t dim = 0; dim + 1 < tensor.dim(); ++dim) rows *= tensor.sym_size(dim);
-  return tensor.reshape_symint({rows, tensor.sym_size(-1)});
 }
 
 // What an activation or a gate was applied to. It was never stored; that is the point of fusing.
@@ -181,13 +142,9 @@ class GatedFunction : public torch::autograd::Function<GatedFunction> {
   }
 };
 
-// A Function written in C++ has no forward mode, and torch.func refuses it. There PyTorch's own
-// operators take the whole call.
 template <class Call>
 bool is_left_to_pytorch(const Call& call) {
-  const bool is_in_transform =
-      c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
-  if (!is_in_transform && !any_input(call, has_tangent)) return false;
+  if (!needs_pytorchs_operators(call)) return false;
   call.check();
   TORCH_CHECK(!call.batch_invariant && !call.plan, Call::kName,
               ": forward-mode and torch.func derivatives run on PyTorch's kernels, so they take "
@@ -215,13 +172,13 @@ Tensor with_gradient(const LinearCall& call, const Tensor& result) {
 }
 
 Tensor linear_autograd(const LinearCall& call) {
-  if (!any_input(call, is_differentiated)) return dispatch_below_autograd(call);
+  if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
   if (is_left_to_pytorch(call)) return by_pytorch(call);
   return with_gradient(call, dispatch_below_autograd(call));
 }
 
 Tensor gated_autograd(const GatedCall& call) {
-  if (!any_input(call, is_differentiated)) return dispatch_below_autograd(call);
+  if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
   if (is_left_to_pytorch(call)) {
     const at::ScalarType wide = at::toOpMathType(call.x.scalar_type());
     return (computed_in(wide, call.gate()) * computed_in(wide, call.up())).to(call.x.scalar_type());
@@ -232,7 +189,7 @@ Tensor gated_autograd(const GatedCall& call) {
 }
 
 std::vector<Tensor> multi_autograd(const MultiCall& call) {
-  if (!any_input(call, is_differentiated)) return dispatch_below_autograd(call);
+  if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
   if (is_left_to_pytorch(call)) return call.map_layers(by_pytorch);
   std::vector<Tensor> results = dispatch_below_autograd(call);
   for (std::size_t i = 0; i < results.size(); ++i) {
@@ -241,33 +198,14 @@ std::vector<Tensor> multi_autograd(const MultiCall& call) {
   return results;
 }
 
-void linear_out_autograd(const LinearCall& call, const Tensor& out) {
-  TORCH_CHECK(!any_input(call, is_differentiated) && !is_differentiated(out),
-              "linear: out= does not support automatic differentiation, but an argument requires "
-              "grad. Leave out= away, or use torch.no_grad().");
-  const at::AutoDispatchBelowAutograd below;
-  call.dispatch_out(out);
-}
-
-void linear_out_counting_the_write(const LinearCall& call, const Tensor& out) {
-  TORCH_CHECK(!out.is_inference() || c10::InferenceMode::is_enabled(),
-              "linear: out is an inference tensor, which can be written only in inference mode");
-  const at::AutoDispatchBelowADInplaceOrView below;
-  call.dispatch_out(out);
-  torch::autograd::impl::bump_version(out);
-}
-
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
   library.impl("linear", TORCH_FN(with_linear_signature<linear_autograd>));
-  library.impl("linear_out", TORCH_FN(with_linear_out_signature<linear_out_autograd>));
+  library.impl("linear_out",
+               TORCH_FN(with_linear_out_signature<dispatch_out_undifferentiated<LinearCall>>));
   library.impl("gated_linear", TORCH_FN(with_gated_signature<gated_autograd>));
   library.impl("linear_multi", TORCH_FN(with_multi_signature<multi_autograd>));
-}
-
-TORCH_LIBRARY_IMPL(torch_ops, ADInplaceOrView, library) {
-  library.impl("linear_out", TORCH_FN(with_linear_out_signature<linear_out_counting_the_write>));
 }
 
 }  // namespace torch_ops::ops

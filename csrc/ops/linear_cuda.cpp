@@ -2,15 +2,13 @@
 // does the rest.
 #include "ops/linear_cuda.h"
 
-#include <ATen/Context.h>
 #include <ATen/cuda/EmptyTensor.h>
-#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
+#include "ops/launching_cuda.h"
 #include "ops/tensor_layout.h"
-#include "torch_ops/core/error.h"
 #include "torch_ops/gemm.h"
 
 namespace torch_ops::ops {
@@ -32,10 +30,7 @@ class Launch {
     shared_.k = sizes.back();
     shared_.dtype = to_dtype(call.x.scalar_type());
     shared_.batch_invariant = call.batch_invariant;
-    shared_.allow_tf32 =
-        shared_.dtype == DType::kFloat32 &&
-        at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-            at::Float32Precision::TF32;
+    shared_.allow_tf32 = allows_tf32(call.x);
     x_ = lower(call.x, Transposed::kAllowed, shared_.x);
   }
 
@@ -78,7 +73,7 @@ class Launch {
   }
 
   [[nodiscard]] auto prepare() const {
-    auto prepared = naming_the_op([&] {
+    auto prepared = naming_the_op(op_, [&] {
       return prepare_linear(group(), stream_,
                             plan_name_ ? std::optional(parse_plan(*plan_name_)) : std::nullopt);
     });
@@ -90,18 +85,15 @@ class Launch {
   }
 
   [[nodiscard]] auto plans() const {
-    return naming_the_op([&] { return linear_plans(group(), stream_); });
+    return naming_the_op(op_, [&] { return linear_plans(group(), stream_); });
   }
 
   void run() const {
     if (shared_.m == 0 || layers_.empty() || layers_.front().n == 0) return;
     const auto prepared = prepare();
-    // The allocator hands this memory on only in stream order, and keeps it for a graph's lifetime.
-    at::DataPtr workspace;
-    if (const std::size_t bytes = prepared->launcher->workspace_bytes(); bytes > 0) {
-      workspace = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
-    }
-    naming_the_op([&] { prepared->launcher->launch_group(pointers_, workspace.get(), stream_); });
+    const at::DataPtr workspace = allocate_workspace(prepared->launcher->workspace_bytes());
+    naming_the_op(op_,
+                  [&] { prepared->launcher->launch_group(pointers_, workspace.get(), stream_); });
   }
 
  private:
@@ -120,15 +112,6 @@ class Launch {
     const Tensor& copy = copies_.emplace_back(tensor.clone(at::MemoryFormat::Contiguous));
     layout = matrix_layout(copy, transposed).value();
     return copy.const_data_ptr();
-  }
-
-  template <class Function>
-  std::invoke_result_t<Function> naming_the_op(Function function) const {
-    try {
-      return function();
-    } catch (const Error& error) {
-      TORCH_CHECK(false, op_, ": ", error.what());
-    }
   }
 
   const char* op_;
@@ -162,23 +145,12 @@ bool can_write_directly(const LinearCall& call, const Tensor& out) {
     return false;
   }
   // Every plan reads an element of the residual before it writes that element.
-  return !call.has_residual() || !may_overlap(out, *call.residual) ||
-         (out.const_data_ptr() == call.residual->const_data_ptr() &&
-          out.strides() == call.residual->strides());
+  return !call.has_residual() || !overlaps_partly(*call.residual, out);
 }
 
 Tensor linear_cuda(const LinearCall& call) {
   call.check();
   return filled(call, empty_result(call));
-}
-
-void linear_out_cuda(const LinearCall& call, const Tensor& out) {
-  call.check(&out);
-  if (can_write_directly(call, out)) {
-    filled(call, out);
-  } else {
-    out.copy_(filled(call, empty_result(call)));
-  }
 }
 
 Tensor gated_cuda(const GatedCall& call) {
@@ -198,6 +170,15 @@ std::vector<Tensor> multi_cuda(const MultiCall& call) {
 }
 
 }  // namespace
+
+void linear_out_cuda(const LinearCall& call, const Tensor& out) {
+  call.check(&out);
+  if (can_write_directly(call, out)) {
+    filled(call, out);
+  } else {
+    out.copy_(filled(call, empty_result(call)));
+  }
+}
 
 template <class Call>
 std::vector<std::string> cuda_plan_names(const Call& call) {

@@ -1,4 +1,4 @@
-// Questions about how a checked call on CUDA tensors would run.
+// The linear operators on CUDA tensors, and questions about how a checked call would run.
 #pragma once
 
 #include <cstddef>
@@ -8,6 +8,8 @@
 #include "ops/linear.h"
 
 namespace torch_ops::ops {
+
+void linear_out_cuda(const LinearCall& call, const Tensor& out);
 
 struct LinearExplanation {
   std::string plan;

@@ -64,4 +64,11 @@ inline bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   return begin(a) < end(b) && begin(b) < end(a);
 }
 
+// An element-wise kernel may write what it reads, but only element for element.
+inline bool overlaps_partly(const at::Tensor& input, const at::Tensor& out) {
+  const bool is_same = input.const_data_ptr() == out.const_data_ptr() &&
+                       input.sizes() == out.sizes() && input.strides() == out.strides();
+  return !is_same && may_overlap(input, out);
+}
+
 }  // namespace torch_ops::ops

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "python/cost_model_fit.h"
+#include "python/numpy_front.h"
 #include "torch_ops/core/device_description.h"
 #include "torch_ops/core/planner.h"
 #include "torch_ops/core/sm90_config.h"
@@ -42,6 +43,7 @@ PYBIND11_MODULE(_C, module) {
         return TunedPlan{std::move(gpu), sm_count, dtype, n, k, m_min, m_max, parse_plan(plan)};
       }));
 
+  bind_numpy_front(module);
   bind_cost_model_fit(module);
   module.def("choose_plan", [](std::int64_t m, std::int64_t n, std::int64_t k, DType dtype,
                                const DeviceDescription& device) {

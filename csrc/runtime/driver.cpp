@@ -17,6 +17,7 @@ void resolve(Function& function, const char* name, unsigned version) {
 
 Driver load_driver() {
   Driver table{};
+  resolve(table.init, "cuInit", 2000);
   resolve(table.get_error_string, "cuGetErrorString", 6000);
   resolve(table.ctx_get_current, "cuCtxGetCurrent", 4000);
   resolve(table.tensor_map_encode_tiled, "cuTensorMapEncodeTiled", 12000);

@@ -1,5 +1,5 @@
-// The linear layer without PyTorch. Everything here is thread-safe, acts on the current device,
-// does not synchronise, and may be called while the stream is being captured.
+// The linear layer and the general product without PyTorch. Everything here is thread-safe, acts on
+// the current device, does not synchronise, and may be called while the stream is being captured.
 //
 //   auto linear = prepare_linear(LinearProblem::contiguous(m, n, k, DType::kFloat16), stream);
 //   linear->launcher->launch({.x = x, .weight = weight, .out = out}, workspace, stream);
@@ -15,6 +15,7 @@
 
 #include "torch_ops/core/device_description.h"
 #include "torch_ops/core/error.h"
+#include "torch_ops/core/gemm_problem.h"
 #include "torch_ops/core/linear_group.h"
 #include "torch_ops/core/plan.h"
 #include "torch_ops/core/planner.h"
@@ -73,6 +74,22 @@ inline std::vector<Plan> linear_plans(const LinearProblem& layer, cudaStream_t s
 
 // From now on these go before the planner's choice for lone layers, where they can run.
 void use_tuned_plans(std::vector<TunedPlan> plans);
+
+// One general product on cuBLASLt, in the same way.
+class GemmLauncher {
+ public:
+  virtual ~GemmLauncher() = default;
+  [[nodiscard]] virtual std::size_t workspace_bytes() const = 0;
+  virtual void launch(const LinearPointers& pointers, GemmFactors factors, void* workspace,
+                      cudaStream_t stream) const = 0;
+};
+
+// False if it is empty or too large for one call, or if cuBLASLt would round its result twice. The
+// plain product into the accumulator's type never is rounded.
+bool can_run_gemm(const GemmProblem& problem);
+
+// Cached. Throws unless can_run_gemm.
+std::shared_ptr<const GemmLauncher> prepare_gemm(const GemmProblem& problem, cudaStream_t stream);
 
 // The SMs that the stream may use. The reference stays valid.
 const DeviceDescription& describe_device(cudaStream_t stream);

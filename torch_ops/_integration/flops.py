@@ -24,6 +24,16 @@ def _linear_multi(x: Size, weights: Sequence[Size], *_: object, **__: object) ->
     return sum(_linear(x, weight) for weight in weights)
 
 
+def _gemm(a: Size, b: Size, *_: object, **__: object) -> int:
+    return 2 * math.prod(torch.broadcast_shapes(a[:-2], b[:-2])) * math.prod(a[-2:]) * b[-1]
+
+
+def _gemm_out(out: Size, a: Size, b: Size, *_: object, **__: object) -> int:
+    return _gemm(a, b)
+
+
+register_flop_formula(torch.ops.torch_ops.gemm)(_gemm)
+register_flop_formula(torch.ops.torch_ops.gemm_out)(_gemm_out)
 register_flop_formula(torch.ops.torch_ops.linear)(_linear)
 register_flop_formula(torch.ops.torch_ops.linear_out)(_linear_out)
 register_flop_formula(torch.ops.torch_ops.gated_linear)(_gated_linear)

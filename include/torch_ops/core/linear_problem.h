@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
 #include "torch_ops/core/activation.h"
 #include "torch_ops/core/dtype.h"
@@ -67,6 +69,14 @@ struct LinearProblem {
     return n % 8 == 0 && k % 8 == 0 && (!x.transposed || m % 8 == 0) && aligned(x) &&
            aligned(weight) && aligned(out) && (!has_bias() || aligned(bias)) &&
            (!has_residual() || aligned(residual));
+  }
+
+  [[nodiscard]] std::size_t hash() const {
+    std::size_t sum = 0;
+    for (const std::int64_t part : {m, n, k, x.stride}) {
+      sum = sum * 1000003 + static_cast<std::size_t>(part);
+    }
+    return sum;
   }
 
   bool operator==(const LinearProblem&) const = default;

@@ -40,13 +40,17 @@ __device__ __forceinline__ void grow_warpgroup_registers() {
 }
 
 // Before this, the stream's previous kernel may still be writing: global memory is off limits,
-// except for prefetches to L2, which is coherent.
+// except for prefetches to L2, which is coherent. Before Hopper, no kernel starts early.
 __device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 __device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 __device__ __forceinline__ void prefetch_to_l1(const void* address) {

@@ -3,13 +3,24 @@
 
 #include <cuda_runtime_api.h>
 
+#include <string>
+
 namespace torch_ops::runtime {
+
+// False without a driver or a GPU, and in a process that was forked after CUDA had started.
+bool has_usable_device();
+
+// Of the current device.
+std::string device_name();
 
 // The current device. Gives the thread a context if it has none yet, as driver calls need one.
 int current_device();
 
 // The SMs of the stream's green context, or 0 if it may use the whole device.
 int partition_sm_count(cudaStream_t stream);
+
+// The SMs that the stream may use.
+int sm_count(cudaStream_t stream);
 
 // While one lives, this thread may do one-time set-up, such as creating a library's handle,
 // although a graph is being captured.

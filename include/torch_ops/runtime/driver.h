@@ -7,6 +7,7 @@
 namespace torch_ops::runtime {
 
 struct Driver {
+  PFN_cuInit_v2000 init;
   PFN_cuGetErrorString_v6000 get_error_string;
   PFN_cuCtxGetCurrent_v4000 ctx_get_current;
   PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encode_tiled;

@@ -1,0 +1,134 @@
+// Gradients of the level-1 operators, and autocast, which widens mixed vectors as PyTorch's do.
+#include <ATen/OpMathType.h>
+#include <ATen/ops/promote_types.h>
+
+#include "ops/blas1.h"
+#include "ops/differentiation.h"
+
+namespace torch_ops::ops {
+namespace {
+
+Tensor scaled(const Tensor& x, NumberOrTensor a) {
+  return AxpyCall{nullptr, std::move(a), x}.dispatch();
+}
+
+// These functions only attach a gradient to a result that is already there.
+class AxpyFunction : public torch::autograd::Function<AxpyFunction> {
+ public:
+  static Tensor forward(AutogradContext* context, const Tensor& x, const std::optional<Tensor>& a,
+                        const std::optional<Tensor>& y, const AxpyCall* call,
+                        const Tensor* result) {
+    const bool a_needs_grad = a && a->requires_grad();
+    context->save_for_backward(
+        {a_needs_grad ? x : Tensor(), a && (a_needs_grad || x.requires_grad()) ? *a : Tensor()});
+    if (!a) context->saved_data["a"] = std::get<at::Scalar>(call->a);
+    context->saved_data["has_y"] = y.has_value();
+    return *result;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list saved = context->get_saved_variables();
+    const Tensor& x = saved[0];
+    const Tensor& a = saved[1];
+    const Tensor& grad = grads[0];
+    variable_list result(5);
+    if (context->needs_input_grad(0)) {
+      result[0] = a.defined() ? scaled(grad, a) : scaled(grad, context->saved_data["a"].toScalar());
+    }
+    if (x.defined() && context->needs_input_grad(1)) {
+      const Tensor flat_grad = grad.flatten();
+      const DotCall sum{flat_grad, x.flatten(), at::toOpMathType(x.scalar_type())};
+      result[1] = sum.dispatch().to(a.options()).reshape_as(a);
+    }
+    if (context->saved_data["has_y"].toBool()) result[2] = grad;
+    return result;
+  }
+};
+
+class DotFunction : public torch::autograd::Function<DotFunction> {
+ public:
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& y,
+                        const Tensor* result) {
+    context->save_for_backward(
+        {y.requires_grad() ? x : Tensor(), x.requires_grad() ? y : Tensor()});
+    return *result;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list saved = context->get_saved_variables();
+    variable_list result(3);
+    if (context->needs_input_grad(0)) result[0] = scaled(saved[1], grads[0]);
+    if (context->needs_input_grad(1)) result[1] = scaled(saved[0], grads[0]);
+    return result;
+  }
+};
+
+Tensor axpy_autograd(const AxpyCall& call) {
+  if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
+  if (needs_pytorchs_operators(call)) {
+    call.check(/*in_place=*/false);
+    return call.by_pytorch().to(call.x.scalar_type());
+  }
+  const auto if_given = [](const Tensor* tensor) {
+    return tensor != nullptr ? std::optional(*tensor) : std::nullopt;
+  };
+  const Tensor result = dispatch_below_autograd(call);
+  return AxpyFunction::apply(call.x, if_given(call.a_tensor()), if_given(call.y), &call, &result);
+}
+
+void axpy_in_place_autograd(const AxpyCall& call) {
+  if (!call.any_input(is_differentiated)) {
+    const at::AutoDispatchBelowAutograd below;
+    return call.dispatch_in_place();
+  }
+  // copy_ brings PyTorch's rules for leaves and views. a's gradient needs x as it was.
+  call.check(/*in_place=*/true);
+  const bool keeps_old_x = call.a_tensor() != nullptr && call.a_tensor()->requires_grad() &&
+                           call.x.is_same(call.target());
+  call.target().copy_(axpy_autograd({call.y, call.a, keeps_old_x ? call.x.clone() : call.x}));
+}
+
+Tensor dot_autograd(const DotCall& call) {
+  if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
+  if (needs_pytorchs_operators(call)) {
+    call.check();
+    return call.by_pytorch();
+  }
+  const Tensor result = dispatch_below_autograd(call);
+  return DotFunction::apply(call.x, call.y, &result);
+}
+
+Tensor widened_to_fit(const Tensor& tensor, const Tensor& other) {
+  if (!is_supported(tensor.scalar_type()) || !is_supported(other.scalar_type())) return tensor;
+  return tensor.to(at::promote_types(tensor.scalar_type(), other.scalar_type()));
+}
+
+Tensor saxpy_autocast(const AxpyCall& call) {
+  const c10::impl::ExcludeDispatchKeyGuard below(c10::autocast_dispatch_keyset);
+  const Tensor y = widened_to_fit(*call.y, call.x);
+  return AxpyCall{&y, call.a, widened_to_fit(call.x, y)}.dispatch();
+}
+
+Tensor dot_autocast(const DotCall& call) {
+  const c10::impl::ExcludeDispatchKeyGuard below(c10::autocast_dispatch_keyset);
+  return DotCall{widened_to_fit(call.x, call.y), widened_to_fit(call.y, call.x), call.out_dtype}
+      .dispatch();
+}
+
+void register_autocast(torch::Library& library) {
+  library.impl("saxpy", &with_saxpy_signature<saxpy_autocast, at::Scalar>);
+  library.impl("saxpy.Tensor", &with_saxpy_signature<saxpy_autocast, Tensor>);
+  library.impl("dot", &with_dot_signature<dot_autocast>);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
+  register_blas1<axpy_autograd, axpy_in_place_autograd, dot_autograd>(library);
+}
+
+TORCH_LIBRARY_IMPL(torch_ops, AutocastCPU, library) { register_autocast(library); }
+
+TORCH_LIBRARY_IMPL(torch_ops, AutocastCUDA, library) { register_autocast(library); }
+
+}  // namespace torch_ops::ops

@@ -1,0 +1,50 @@
+// What the operators' autograd layers share. A Call has dispatch(), and any_input(test), which says
+// whether one of its tensors passes the test.
+#pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+namespace torch_ops::ops {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+inline bool has_tangent(const at::Tensor& tensor) { return tensor._fw_grad(0).defined(); }
+
+inline bool is_differentiated(const at::Tensor& tensor) {
+  return (tensor.requires_grad() && at::GradMode::is_enabled()) || has_tangent(tensor);
+}
+
+// With the leading dimensions as the rows.
+inline at::Tensor as_matrix(const at::Tensor& tensor) {
+  c10::SymInt rows = 1;
+  for (std::int64_t dim = 0; dim + 1 < tensor.dim(); ++dim) rows *= tensor.sym_size(dim);
+  return tensor.reshape_symint({rows, tensor.sym_size(-1)});
+}
+
+template <class Call>
+auto dispatch_below_autograd(const Call& call) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return call.dispatch();
+}
+
+// A Function written in C++ has no forward mode, and torch.func refuses it. There PyTorch's own
+// operators have to take the whole call.
+template <class Call>
+bool needs_pytorchs_operators(const Call& call) {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode) ||
+         call.any_input(has_tangent);
+}
+
+// As in PyTorch, the out= forms have no derivative.
+template <class Call>
+void dispatch_out_undifferentiated(const Call& call, const at::Tensor& out) {
+  TORCH_CHECK(!call.any_input(is_differentiated) && !is_differentiated(out), Call::kName,
+              ": out= does not support automatic differentiation, but an argument requires "
+              "grad. Leave out= away, or use torch.no_grad().");
+  const at::AutoDispatchBelowAutograd below;
+  call.dispatch_out(out);
+}
+
+}  // namespace torch_ops::ops

@@ -1,0 +1,103 @@
+// gemm's schemas, what makes a call valid, and the Meta and CPU implementations.
+#include "ops/gemm.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+#include "ops/dispatching.h"
+
+namespace torch_ops::ops {
+namespace {
+
+c10::SymIntArrayRef batch_shape(const Tensor& matrices) {
+  return matrices.sym_sizes().slice(0, matrices.dim() - 2);
+}
+
+at::SymDimVector broadcast_batches(const Tensor& a, const Tensor& b) {
+  try {
+    return at::infer_size_symdimvector(batch_shape(a), batch_shape(b));
+  } catch (const c10::Error&) {
+    TORCH_CHECK(false, "gemm: expected the batch dimensions of a and b to broadcast, got shapes ",
+                a.sym_sizes(), " and ", b.sym_sizes());
+  }
+}
+
+Tensor gemm_meta(const GemmCall& call) { return at::empty_symint(call.check(), call.a.options()); }
+
+void gemm_out_meta(const GemmCall& call, const Tensor& out) { call.check(&out); }
+
+Tensor gemm_cpu(const GemmCall& call) { return gemm_meta(call).copy_(call.by_pytorch()); }
+
+void gemm_out_cpu(const GemmCall& call, const Tensor& out) {
+  call.check(&out);
+  out.copy_(call.by_pytorch());
+}
+
+}  // namespace
+
+at::SymDimVector GemmCall::check(const Tensor* out) const {
+  const ArgumentChecks checks(kName, "a", a);
+  checks.like_lead("b", b);
+  TORCH_CHECK(a.dim() >= 2 && b.dim() >= 2 && expect_equal(a.sym_size(-1), b.sym_size(-2)),
+              "gemm: expected a of shape [..., M, K] and b of shape [..., K, N], got ",
+              a.sym_sizes(), " and ", b.sym_sizes());
+  at::SymDimVector shape = broadcast_batches(a, b);
+  shape.append({a.sym_size(-2), b.sym_size(-1)});
+  if (has_c()) {
+    checks.like_lead("c", *c);
+    TORCH_CHECK(at::is_expandable_to(c->sym_sizes(), shape),
+                "gemm: expected c to broadcast to the result's shape ", c10::SymIntArrayRef(shape),
+                ", got ", c->sym_sizes());
+  }
+  checks.real("alpha", alpha);
+  checks.real("beta", beta);
+  if (out != nullptr) {
+    checks.like_result("out", *out, shape, a.scalar_type());
+    checks.writable("out", *out);
+  }
+  return shape;
+}
+
+Tensor GemmCall::scaled_and_added(const Tensor& sums) const {
+  const Tensor scaled = alpha.toDouble() == 1 ? sums : sums.mul(alpha);
+  return reads_c() ? scaled.add(c->to(sums.scalar_type()).mul(beta)) : scaled;
+}
+
+Tensor GemmCall::by_pytorch() const {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::ScalarType wide = at::toOpMathType(a.scalar_type());
+  return scaled_and_added(a.to(wide).matmul(b.to(wide)));
+}
+
+Tensor GemmCall::dispatch() const {
+  static const auto op = find_operator<decltype(with_gemm_signature<gemm_meta>)>("torch_ops::gemm");
+  return op.call(a, b, c, alpha, beta);
+}
+
+void GemmCall::dispatch_out(const Tensor& out) const {
+  static const auto op =
+      find_operator<decltype(with_gemm_out_signature<gemm_out_meta>)>("torch_ops::gemm_out");
+  op.call(out, a, b, c, alpha, beta);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
+  const std::string operands = "Tensor a, Tensor b, Tensor? c=None, Scalar alpha=1, Scalar beta=1";
+  for (const std::string& schema :
+       {"gemm(" + operands + ") -> Tensor", "gemm_out(Tensor(a!) out, " + operands + ") -> ()"}) {
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  }
+}
+
+TORCH_LIBRARY_IMPL(torch_ops, Meta, library) {
+  library.impl("gemm", &with_gemm_signature<gemm_meta>);
+  library.impl("gemm_out", &with_gemm_out_signature<gemm_out_meta>);
+}
+
+TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {
+  library.impl("gemm", &with_gemm_signature<gemm_cpu>);
+  library.impl("gemm_out", &with_gemm_out_signature<gemm_out_cpu>);
+}
+
+}  // namespace torch_ops::ops

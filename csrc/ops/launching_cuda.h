@@ -1,0 +1,35 @@
+// What the operators' CUDA implementations share.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include <type_traits>
+
+#include "torch_ops/core/error.h"
+
+namespace torch_ops::ops {
+
+inline bool allows_tf32(const at::Tensor& operand) {
+  return operand.scalar_type() == at::kFloat &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
+}
+
+// The allocator hands this memory on only in stream order, and keeps it for a graph's lifetime.
+inline at::DataPtr allocate_workspace(std::size_t bytes) {
+  return bytes > 0 ? c10::cuda::CUDACachingAllocator::get()->allocate(bytes) : at::DataPtr();
+}
+
+// Puts the operator's name before the kernel library's errors.
+template <class Function>
+std::invoke_result_t<Function> naming_the_op(const char* op, Function function) {
+  try {
+    return function();
+  } catch (const Error& error) {
+    TORCH_CHECK(false, op, ": ", error.what());
+  }
+}
+
+}  // namespace torch_ops::ops
