@@ -196,6 +196,15 @@ def test_transposed_and_shared_operands_are_not_copied(any_dtype):
     assert not [name for name in names if "at::native" in name or "Memcpy" in name]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("wide", [torch.float32, torch.float64])
+def test_a_long_k_is_split_as_under_matmul(wide):
+    a, b = ternary(64, 65536, dtype=wide), ternary(65536, 64, dtype=wide)
+    ours, pytorchs = (launched_kernels(lambda f=f: f(a, b)) for f in (gemm, torch.matmul))
+    assert ours == pytorchs
+    assert_exact(a, b, ternary(64, 64, dtype=wide), 2, -1)
+
+
 @pytest.mark.hopper
 def test_a_linear_layer_takes_our_kernel():
     x, weight = ternary(2, 8, 1024), ternary(2048, 1024)

@@ -1,13 +1,20 @@
 // out = a * x + y, at the speed of memory.
-#include "blas1/tile.cuh"
+#include "blas1/prefetch.cuh"
 #include "torch_ops/blas1.h"
+#include "torch_ops/device/element_type.cuh"
 #include "torch_ops/runtime/launch.h"
 
 namespace torch_ops {
 namespace blas1 {
 namespace {
 
-using Tile = TileShape<256, 2>;
+using namespace device;
+
+// The fastest sizes where the gap between kernels shows, at 2^22 elements.
+template <bool kHasY>
+constexpr int kFlatThreads = kHasY ? 512 : 128;
+constexpr int kStridedThreads = 256;
+constexpr int kStridedSteps = 4;  // For each thread, since a step may be as small as two bytes.
 
 template <class T, bool kHasY>
 struct Operands {
@@ -40,87 +47,68 @@ struct Operands {
 
 // Packs follow the output's alignment. The grid's last block does the edges.
 template <class T, bool kHasY, bool kInputsAligned>
-__global__ __launch_bounds__(Tile::kThreads) void flat_axpy_kernel(Operands<T, kHasY> operands,
-                                                                   PackedRange range,
-                                                                   int prefetching_blocks) {
+__global__ __launch_bounds__(kFlatThreads<kHasY>) void flat_axpy_kernel(
+    Operands<T, kHasY> operands, PackedRange range, Prefetchers<kFlatThreads<kHasY>> prefetchers) {
   let_next_kernel_start();
-  if (blockIdx.x < prefetching_blocks) {
-    Tile::prefetch(operands.x, range, blockIdx.x);
-    if (kHasY) Tile::prefetch(operands.y, range, blockIdx.x);
-  }
+  prefetchers.prefetch(operands.x, range, blockIdx.x);
+  if (kHasY) prefetchers.prefetch(operands.y, range, blockIdx.x);
   wait_for_previous_kernel();
 
-  if (blockIdx.x == gridDim.x - 1) {
-    if (threadIdx.x >= range.edge_elements()) return;
-    const std::int64_t at = range.edge_element(threadIdx.x);
-    const auto x = load_pack<T, 1>(operands.x + at);
-    const auto y = kHasY ? load_pack<T, 1>(operands.y + at) : x;
-    store_pack(operands.out + at, operands.combine(operands.factor(), x, y));
-    return;
-  }
-
-  const auto element = [&](int i) {
-    return range.origin + Tile::pack(blockIdx.x, i) * kPackWidth<T>;
+  const auto update = [&](std::int64_t element, auto load) {
+    const auto x = load(operands.x + element);
+    const auto y = kHasY ? load(operands.y + element) : x;
+    store_pack(operands.out + element, operands.combine(operands.factor(), x, y));
   };
-  const auto load = [](const T* address) {
-    return kInputsAligned ? load_pack(address) : load_misaligned_pack(address);
-  };
-  Pack<T> x[Tile::kThreadPacks]{};
-  Pack<T> y[Tile::kThreadPacks]{};
-#pragma unroll
-  for (int i = 0; i < Tile::kThreadPacks; ++i) {
-    if (!range.holds_pack_at(element(i))) continue;
-    x[i] = load(operands.x + element(i));
-    if (kHasY) y[i] = load(operands.y + element(i));
-  }
-  const auto a = operands.factor();
-#pragma unroll
-  for (int i = 0; i < Tile::kThreadPacks; ++i) {
-    if (!range.holds_pack_at(element(i))) continue;
-    store_pack(operands.out + element(i), operands.combine(a, x[i], y[i]));
+  const std::int64_t pack = std::int64_t{blockIdx.x} * kFlatThreads<kHasY> + threadIdx.x;
+  if (const std::int64_t first = range.origin + pack * kPackWidth<T>; range.holds_pack_at(first)) {
+    update(first,
+           [](const T* at) { return kInputsAligned ? load_pack(at) : load_misaligned_pack(at); });
+  } else if (blockIdx.x == gridDim.x - 1 && threadIdx.x < range.edge_elements()) {
+    update(range.edge_element(threadIdx.x), [](const T* at) { return load_pack<T, 1>(at); });
   }
 }
 
-using StridedTile = TileShape<256, 4>;
-
 // The loop counts in packs of kWidth elements.
 template <class T, bool kHasY, int kWidth>
-__global__ __launch_bounds__(StridedTile::kThreads) void strided_axpy_kernel(
+__global__ __launch_bounds__(kStridedThreads) void strided_axpy_kernel(
     Operands<T, kHasY> operands, const __grid_constant__ ElementLoop loop) {
   let_next_kernel_start();
+  const auto index = [](int step) {
+    return (std::int64_t{blockIdx.x} * kStridedSteps + step) * kStridedThreads + threadIdx.x;
+  };
+  ElementOffsets at[kStridedSteps];
+#pragma unroll
+  for (int i = 0; i < kStridedSteps; ++i) at[i] = loop.offsets(index(i));
   wait_for_previous_kernel();
-  Pack<T, kWidth> x[StridedTile::kThreadPacks]{};
-  Pack<T, kWidth> y[StridedTile::kThreadPacks]{};
-  ElementOffsets at[StridedTile::kThreadPacks];
-  const auto is_inside = [&](int i) { return StridedTile::pack(blockIdx.x, i) < loop.count; };
+
+  Pack<T, kWidth> x[kStridedSteps]{};
+  Pack<T, kWidth> y[kStridedSteps]{};
 #pragma unroll
-  for (int i = 0; i < StridedTile::kThreadPacks; ++i) {
-    at[i] = loop.offsets(StridedTile::pack(blockIdx.x, i));
-  }
-#pragma unroll
-  for (int i = 0; i < StridedTile::kThreadPacks; ++i) {
-    if (!is_inside(i)) continue;
+  for (int i = 0; i < kStridedSteps; ++i) {
+    if (index(i) >= loop.count) continue;
     x[i] = load_pack<T, kWidth>(operands.x + at[i].x * kWidth);
     if (kHasY) y[i] = load_pack<T, kWidth>(operands.y + at[i].y * kWidth);
   }
   const auto a = operands.factor();
 #pragma unroll
-  for (int i = 0; i < StridedTile::kThreadPacks; ++i) {
-    if (is_inside(i))
-      store_pack(operands.out + at[i].out * kWidth, operands.combine(a, x[i], y[i]));
+  for (int i = 0; i < kStridedSteps; ++i) {
+    if (index(i) >= loop.count) continue;
+    store_pack(operands.out + at[i].out * kWidth, operands.combine(a, x[i], y[i]));
   }
 }
 
 template <class T, bool kHasY>
 void launch_flat(const Operands<T, kHasY>& operands, std::int64_t count, cudaStream_t stream) {
+  constexpr int kThreads = kFlatThreads<kHasY>;
   // Counting from the start of a line makes each warp write whole lines.
   const int lead = reinterpret_cast<std::uintptr_t>(operands.out) % kLineBytes / sizeof(T);
   const auto range = PackedRange::of(count, kPackWidth<T>, lead);
-  const bool aligned = is_aligned(operands.x - lead) && (!kHasY || is_aligned(operands.y - lead));
-  const std::int64_t tiles = ceil_div(range.end - range.origin, Tile::kPacks * kPackWidth<T>);
+  const bool aligned =
+      is_pack_aligned(operands.x - lead) && (!kHasY || is_pack_aligned(operands.y - lead));
+  const std::int64_t blocks = ceil_div(range.end - range.origin, kThreads * kPackWidth<T>) + 1;
   runtime::launch_early(
-      aligned ? flat_axpy_kernel<T, kHasY, true> : flat_axpy_kernel<T, kHasY, false>, tiles + 1,
-      Tile::kThreads, stream, operands, range, Tile::prefetching_blocks(1 + kHasY, stream));
+      aligned ? flat_axpy_kernel<T, kHasY, true> : flat_axpy_kernel<T, kHasY, false>, blocks,
+      kThreads, stream, operands, range, {blocks, 1 + kHasY, stream});
 }
 
 template <class T, bool kHasY>
@@ -128,13 +116,13 @@ void launch(const Axpy& axpy, const ElementLoop& loop, cudaStream_t stream) {
   const Operands<T, kHasY> operands{static_cast<const T*>(axpy.x), static_cast<const T*>(axpy.y),
                                     static_cast<T*>(axpy.out), axpy.a};
   const auto launch_strided = [&](auto kernel, const ElementLoop& steps) {
-    runtime::launch_early(kernel, ceil_div(steps.count, StridedTile::kPacks), StridedTile::kThreads,
-                          stream, operands, steps);
+    runtime::launch_early(kernel, ceil_div(steps.count, kStridedThreads * kStridedSteps),
+                          kStridedThreads, stream, operands, steps);
   };
   if (loop.is_flat()) {
     launch_flat(operands, loop.count, stream);
-  } else if (loop.divides_into_packs(kPackWidth<T>) && is_aligned(axpy.x) && is_aligned(axpy.y) &&
-             is_aligned(axpy.out)) {
+  } else if (loop.divides_into_packs(kPackWidth<T>) && is_pack_aligned(axpy.x) &&
+             is_pack_aligned(axpy.y) && is_pack_aligned(axpy.out)) {
     launch_strided(strided_axpy_kernel<T, kHasY, kPackWidth<T>>, loop.in_packs(kPackWidth<T>));
   } else {
     launch_strided(strided_axpy_kernel<T, kHasY, 1>, loop);

@@ -2,8 +2,9 @@
 //
 // Finishing in the last block to arrive would take a counter, which somebody has to zero or keep.
 // The second kernel is launched early instead, and is already waiting when the first one ends.
-#include "blas1/tile.cuh"
+#include "blas1/prefetch.cuh"
 #include "torch_ops/blas1.h"
+#include "torch_ops/device/element_type.cuh"
 #include "torch_ops/device/reduction.cuh"
 #include "torch_ops/runtime/launch.h"
 
@@ -11,9 +12,10 @@ namespace torch_ops {
 namespace blas1 {
 namespace {
 
-using Tile = TileShape<256, 2>;
+using namespace device;
+
+constexpr int kThreads = 256;
 constexpr int kMaxBlocks = 4096;
-constexpr int kFinishThreads = 256;
 static_assert(kMaxBlocks * sizeof(double) <= kMaxDotWorkspaceBytes);
 
 // Who adds what. Neither the addresses nor the GPU have a say, so they cannot change the bits.
@@ -25,7 +27,7 @@ struct Partition {
   explicit Partition(const Dot& dot)
       : range(PackedRange::of(dot.count, kPackBytes / size_bytes(dot.dtype))) {
     const std::int64_t bytes = std::max<std::int64_t>(range.end * size_bytes(dot.dtype), 1);
-    const std::int64_t tiles = ceil_div(bytes, Tile::kPacks * kPackBytes);
+    const std::int64_t tiles = ceil_div(bytes, kThreads * kPackBytes);
     block_tiles = ceil_div(tiles, kMaxBlocks);
     blocks = ceil_div(tiles, block_tiles);
   }
@@ -50,9 +52,9 @@ __device__ __forceinline__ void store_result(const Dot& dot, SumOf<T> sum) {
 }
 
 template <class T, Access kAccess>
-__global__ __launch_bounds__(Tile::kThreads) void partial_dot_kernel(Dot dot, Partition partition,
-                                                                     SumOf<T>* partials,
-                                                                     int prefetching_blocks) {
+__global__ __launch_bounds__(kThreads) void partial_dot_kernel(Dot dot, Partition partition,
+                                                               SumOf<T>* partials,
+                                                               Prefetchers<kThreads> prefetchers) {
   using Sum = SumOf<T>;
   const T* x = static_cast<const T*>(dot.x);
   const T* y = static_cast<const T*>(dot.y);
@@ -60,9 +62,9 @@ __global__ __launch_bounds__(Tile::kThreads) void partial_dot_kernel(Dot dot, Pa
   const std::int64_t first_tile = blockIdx.x * partition.block_tiles;
 
   let_next_kernel_start();
-  if (kAccess != Access::kStrided && blockIdx.x < prefetching_blocks) {
-    Tile::prefetch(x, range, first_tile);
-    Tile::prefetch(y, range, first_tile);
+  if (kAccess != Access::kStrided) {
+    prefetchers.prefetch(x, range, first_tile);
+    prefetchers.prefetch(y, range, first_tile);
   }
   wait_for_previous_kernel();
 
@@ -77,27 +79,18 @@ __global__ __launch_bounds__(Tile::kThreads) void partial_dot_kernel(Dot dot, Pa
   Sum sum = 0;
 #pragma unroll 1
   for (std::int64_t tile = first_tile; tile < first_tile + partition.block_tiles; ++tile) {
-    Pack<T> x_packs[Tile::kThreadPacks]{};
-    Pack<T> y_packs[Tile::kThreadPacks]{};
+    const std::int64_t first = (tile * kThreads + threadIdx.x) * kPackWidth<T>;
+    if (!range.holds_pack_at(first)) continue;
+    const Pack<T> xs = load<kAccess>(x, dot.x_stride, first);
+    const Pack<T> ys = load<kAccess>(y, dot.y_stride, first);
+    Sum of_pack = 0;  // A sum of short sums loses less than one long one.
 #pragma unroll
-    for (int i = 0; i < Tile::kThreadPacks; ++i) {
-      const std::int64_t element = Tile::pack(tile, i) * kPackWidth<T>;
-      if (!range.holds_pack_at(element)) continue;
-      x_packs[i] = load<kAccess>(x, dot.x_stride, element);
-      y_packs[i] = load<kAccess>(y, dot.y_stride, element);
-    }
-    Sum of_tile = 0;  // A sum of short sums loses less than one long one.
-#pragma unroll
-    for (int i = 0; i < Tile::kThreadPacks; ++i) {
-#pragma unroll
-      for (int j = 0; j < kPackWidth<T>; ++j) {
-        of_tile = fma(Sum(x_packs[i].values[j]), Sum(y_packs[i].values[j]), of_tile);
-      }
-    }
-    sum += of_tile;
+    for (int i = 0; i < kPackWidth<T>; ++i)
+      of_pack = fma(Sum(xs.values[i]), Sum(ys.values[i]), of_pack);
+    sum += of_pack;
   }
 
-  sum = block_sum<Tile::kThreads>(fma(Sum(x_edge), Sum(y_edge), sum));
+  sum = block_sum<kThreads>(fma(Sum(x_edge), Sum(y_edge), sum));
   if (threadIdx.x != 0) return;
   if (gridDim.x == 1) {
     store_result<T>(dot, sum);
@@ -107,17 +100,16 @@ __global__ __launch_bounds__(Tile::kThreads) void partial_dot_kernel(Dot dot, Pa
 }
 
 template <class T>
-__global__ __launch_bounds__(kFinishThreads) void finish_dot_kernel(Dot dot,
-                                                                    const SumOf<T>* partials,
-                                                                    int count) {
+__global__ __launch_bounds__(kThreads) void finish_dot_kernel(Dot dot, const SumOf<T>* partials,
+                                                              int count) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   SumOf<T> sum = 0;
 #pragma unroll
-  for (int first = 0; first < kMaxBlocks; first += kFinishThreads) {
+  for (int first = 0; first < kMaxBlocks; first += kThreads) {
     sum += first + threadIdx.x < count ? partials[first + threadIdx.x] : 0;
   }
-  sum = block_sum<kFinishThreads>(sum);
+  sum = block_sum<kThreads>(sum);
   if (threadIdx.x == 0) store_result<T>(dot, sum);
 }
 
@@ -125,15 +117,15 @@ template <class T>
 void launch(const Dot& dot, SumOf<T>* partials, cudaStream_t stream) {
   auto kernel = partial_dot_kernel<T, Access::kStrided>;
   if (dot.x_stride == 1 && dot.y_stride == 1) {
-    kernel = is_aligned(dot.x) && is_aligned(dot.y) ? partial_dot_kernel<T, Access::kAligned>
-                                                    : partial_dot_kernel<T, Access::kMisaligned>;
+    kernel = is_pack_aligned(dot.x) && is_pack_aligned(dot.y)
+                 ? partial_dot_kernel<T, Access::kAligned>
+                 : partial_dot_kernel<T, Access::kMisaligned>;
   }
   const Partition partition(dot);
-  runtime::launch_early(kernel, partition.blocks, Tile::kThreads, stream, dot, partition, partials,
-                        Tile::prefetching_blocks(2, stream));
+  runtime::launch_early(kernel, partition.blocks, kThreads, stream, dot, partition, partials,
+                        {partition.blocks, 2, stream});
   if (partition.blocks == 1) return;
-  runtime::launch_early(finish_dot_kernel<T>, 1, kFinishThreads, stream, dot, partials,
-                        partition.blocks);
+  runtime::launch_early(finish_dot_kernel<T>, 1, kThreads, stream, dot, partials, partition.blocks);
 }
 
 }  // namespace

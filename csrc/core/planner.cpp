@@ -74,7 +74,7 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
 
 // Once the tensor cores are the limit, the two back ends run at the same rate, and what decides is
 // whose tiles fit the problem. cuBLASLt has more shapes, so it gets those that ours fit badly.
-// The thresholds are those that left the fewest losses in bench/sweep_plans.py's data.
+// The thresholds are those that left the fewest losses in sweeps of both back ends.
 bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& device,
                      double estimate_us) {
   constexpr int kMostMemoryBoundRows = 232;
@@ -91,11 +91,14 @@ bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& devi
       (bytes(problem.n) + (bytes(problem.m) > kLargestXInL2Bytes ? bytes(problem.m) : 0)) /
       kDramBytesPerUs;
   const double floor_us = std::cbrt(std::pow(tensor_us, 3) + std::pow(dram_us, 3));
-  return estimate_us > std::max(1.16 * floor_us, floor_us + 4);
+  // A short product wins by its cheaper start, unless storing a large output is much of its work.
+  const bool is_mostly_stores =
+      problem.k <= 2048 && problem.n > 128 && problem.m * problem.n > 2048 * device.sm_count;
+  return estimate_us > std::max(1.16 * floor_us, floor_us + (is_mostly_stores ? 0 : 4));
 }
 
 const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescription& device,
-                                   double estimate_us) {
+                                   const RankedPlan& best) {
   const LinearProblem& problem = group.first();
   if (problem.batch_invariant) return nullptr;
   if (group.has_transposed_weight()) {
@@ -105,9 +108,13 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
   const bool at_its_best = group.layers().size() == 1 && problem.is_aligned() &&
                            problem.activation == Activation::kNone &&
                            problem.out_dtype == problem.dtype;
-  if (at_its_best && tiles_fit_badly(problem, device, estimate_us)) {
+  if (at_its_best && tiles_fit_badly(problem, device, best.estimate_us)) {
     return problem.x.transposed ? "the Hopper kernel would have to copy the transposed x"
                                 : "the Hopper kernel's tiles fit this size badly";
+  }
+  constexpr int kLongK = 32768;
+  if (at_its_best && problem.k >= kLongK && best.plan.cluster.split_k == kMaxClusterBlocks) {
+    return "the Hopper kernel cannot split this K among enough blocks";
   }
   return nullptr;
 }
@@ -149,7 +156,7 @@ PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device
             "batch_invariant=True needs the Hopper kernel, but ", why);
     return {CublasLtPlan{}, why};
   }
-  if (const char* why = why_cublaslt_is_faster(group, device, ranked.front().estimate_us)) {
+  if (const char* why = why_cublaslt_is_faster(group, device, ranked.front())) {
     return {CublasLtPlan{}, why};
   }
   return {ranked.front().plan, concat("the lowest estimate among ", ranked.size(), " plans")};

@@ -154,14 +154,24 @@ Matmul::Matmul(const LinearProblem& problem, const DeviceDescription& device,
   }
 }
 
-std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics(int count) const {
+std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics() const {
+  // Offered any less, cuBLASLt all but stops splitting K in fp32 and fp64, at up to four times the
+  // time, although those algorithms need only a few MB.
+  constexpr std::size_t kAmpleWorkspaceBytes = 32 << 20;
+  auto results = heuristics_within(std::max(kAmpleWorkspaceBytes, max_workspace_bytes_));
+  std::erase_if(results,
+                [&](const auto& each) { return each.workspaceSize > max_workspace_bytes_; });
+  return results.empty() ? heuristics_within(max_workspace_bytes_) : results;
+}
+
+std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics_within(std::size_t bytes) const {
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(cublasLtMatmulPreferenceInit(&preference), "take preferences");
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)),
           "take preferences");
   };
-  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{max_workspace_bytes_});
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{bytes});
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, kAllowedReductions);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem_.weight.alignment_bytes);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem_.x.alignment_bytes);
@@ -169,11 +179,11 @@ std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics(int count) const
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem_.out.alignment_bytes);
 
   const runtime::SetUpDuringCapture set_up;
-  std::vector<cublasLtMatmulHeuristicResult_t> results(count);
+  std::vector<cublasLtMatmulHeuristicResult_t> results(kSuggestions);
   int found = 0;
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &weight_, &x_, &residual_, &out_,
-                                     &preference, count, results.data(), &found);
+                                     &preference, kSuggestions, results.data(), &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "suggest an algorithm");
   results.resize(found);
   return results;
@@ -181,7 +191,7 @@ std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics(int count) const
 
 std::vector<CublasLtPlan> Matmul::suggestions() const {
   std::vector<CublasLtPlan> plans;
-  for (const cublasLtMatmulHeuristicResult_t& result : heuristics(kSuggestions)) {
+  for (const cublasLtMatmulHeuristicResult_t& result : heuristics()) {
     CublasLtPlan::Algorithm fields{};
     for (std::size_t i = 0; i < fields.size(); ++i) {
       check(cublasLtMatmulAlgoConfigGetAttribute(&result.algo, kAlgorithmFields[i].attribute,
@@ -197,7 +207,7 @@ std::vector<CublasLtPlan> Matmul::suggestions() const {
 bool Matmul::select(const CublasLtPlan& plan) {
   cublasLtMatmulHeuristicResult_t result{};
   if (!plan.algorithm) {
-    const auto results = heuristics(1);
+    const auto results = heuristics();
     if (results.empty()) return false;
     result = results.front();
     algorithm_ = result.algo;

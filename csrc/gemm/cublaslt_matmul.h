@@ -32,7 +32,9 @@ class Matmul {
               GemmFactors factors = {}) const;
 
  private:
-  [[nodiscard]] std::vector<cublasLtMatmulHeuristicResult_t> heuristics(int count) const;
+  [[nodiscard]] std::vector<cublasLtMatmulHeuristicResult_t> heuristics() const;
+  [[nodiscard]] std::vector<cublasLtMatmulHeuristicResult_t> heuristics_within(
+      std::size_t bytes) const;
   [[nodiscard]] bool suits_alignment() const;
 
   LinearProblem problem_;

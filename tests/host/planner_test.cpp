@@ -95,6 +95,10 @@ TEST(Planner, LeavesToCublasLtWhatItDoesFaster) {
   awkward.activation = Activation::kSilu;
   EXPECT_FALSE(picks_cublaslt(awkward));
   EXPECT_FALSE(picks_cublaslt(bf16(1254, 385, 7168)));
+  EXPECT_TRUE(picks_cublaslt(bf16(1024, 1024, 1024)));
+  EXPECT_FALSE(picks_cublaslt(bf16(256, 256, 256)));
+  EXPECT_TRUE(picks_cublaslt(bf16(64, 64, 65536)));
+  EXPECT_FALSE(picks_cublaslt(bf16(16, 16384, 53248)));
 }
 
 TEST(Planner, NeverDropsBatchInvariance) {

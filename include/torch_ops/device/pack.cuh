@@ -16,6 +16,10 @@ struct Pack {
   T values[kWidth];
 };
 
+inline bool is_pack_aligned(const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % kPackBytes == 0;
+}
+
 // No load here is marked read-only: the compiler may move such a one above griddepcontrol.wait.
 template <class T, int kWidth = kPackWidth<T>>
 __device__ __forceinline__ Pack<T, kWidth> load_pack(const T* aligned) {
