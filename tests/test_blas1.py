@@ -130,7 +130,7 @@ def test_every_kind_of_factor(draw, device):
     types = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.uint8]
     tensors = [torch.tensor(3, dtype=each, device=device) for each in types]
     others = [torch.tensor(3.0), tensors[2].view(1, 1), torch._neg_view(tensors[2])]
-    for a in [3, True, np.float32(3), np.float64(3), np.int64(3), *tensors, *others]:
+    for a in [3, True, np.float32(3), np.float64(3), np.int64(3), np.array(3.0), *tensors, *others]:
         assert_all_forms_exact(draw(100), draw(100), a)
         assert_all_forms_exact(draw(200)[::2], draw(100), a)
 
@@ -141,6 +141,12 @@ def test_the_factor_and_the_product_are_not_rounded_to_16_bits(device, dtype):
     for a in (1 + eps / 4, torch.tensor(1 + eps / 4, device=device)):
         assert_equal(saxpy(-ones, a, ones), ones * (eps / 4))
     assert_equal(saxpy(-60000 * ones, 2, 60000 * ones), 60000 * ones)
+
+
+def test_a_float32_product_is_not_rounded_either(device):
+    ones, eps = torch.ones(100, device=device), 2**-12
+    assert_equal(saxpy(-3e38 * ones, 2, 3e38 * ones), 3e38 * ones)
+    assert_equal(saxpy(-(1 + 2 * eps) * ones, 1 + eps, (1 + eps) * ones), eps**2 * ones)
 
 
 def test_float64_keeps_its_factor(device):
@@ -165,7 +171,8 @@ def test_operands_that_share_memory(draw):
     old = whole.clone()
     assert_equal(saxpy_(whole[1:], 2, whole[:-1]), old[1:] + 2 * old[:-1])
     assert_equal(saxpy_(whole.copy_(old), 2, whole), 3 * old)
-    assert_equal(scale_(whole.copy_(old), whole[7].fill_(2))[8:], 2 * old[8:])
+    many_waves = draw(1).fill_(2).repeat(2**24)
+    assert scale_(many_waves, many_waves[7]).eq(4).all()
     square = draw(300, 300)
     expected = square + 2 * square.t()
     assert_equal(saxpy_(square, 2, square.t()), expected)

@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -41,6 +42,10 @@ FORMS = {
     ),
     "saxpy_ of itself": pair_in_place(
         lambda y, x, a: saxpy_(y, a, y), lambda y, x, a: y.mul_(a + 1)
+    ),
+    "saxpy_ within one tensor": pair_in_place(
+        lambda y, x, a: saxpy_(y[1:], y[0, 0], y[:-1]),
+        lambda y, x, a: y[1:].add_(y[0, 0].clone() * y[:-1].clone()),
     ),
     "dot": (
         lambda x, y, a: dot(x.flatten(), y.flatten()),
@@ -149,6 +154,7 @@ def test_autocast(device, low):
         assert_equal(product, torch.addmm(x, x, y))
         assert_equal(scale(product, 2), product * 2)
         assert_equal(saxpy(product, 2, x), product + 2 * x)
+        assert_equal(saxpy_(x.clone(), 2, product), x + 2 * product)
         assert_equal(dot(x[0], product[0]), (x[0] * product[0]).sum())
         assert gemm(x.detach(), y.detach(), out=torch.empty_like(x)).dtype == torch.float32
     product.sum().backward()
@@ -198,7 +204,7 @@ def test_one_compiled_graph_serves_every_size(device, requires_grad):
 def test_compiled_results_keep_eagers_strides_and_writes(device):
     def function(x, y, c):
         saxpy_(y, x.shape[0], x)
-        gemm(x, y.t(), c, beta=2, out=c)
+        gemm(x, y.t(), c, alpha=1 / np.sqrt(4), beta=2, out=c)
         return scale(x.t(), 2), scale(x[:, ::2].t(), 0.5)
 
     eager = [*inputs(device, 5, 8, torch.bfloat16)[:2], ternary(5, 5, device=device)]
@@ -254,10 +260,10 @@ assert z.item() == 2**25
 
 
 @pytest.mark.gpu
-def test_nothing_synchronises():
-    operands = inputs("cuda", 523, 136, torch.float32)
+def test_nothing_synchronises(any_dtype):
+    operands = inputs("cuda", 523, 135, any_dtype)
     all_forms(0)(*operands)
-    torch.cuda._sleep(2_000_000_000)
+    torch.cuda._sleep(1_000_000_000)
     all_forms(0)(*operands)
     assert not torch.cuda.current_stream().query()
 

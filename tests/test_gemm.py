@@ -100,12 +100,13 @@ def test_empty_sizes(draw, sizes):
 
 @pytest.mark.parametrize("batch", [(), (2,)], ids=str)
 @pytest.mark.parametrize("size", [16, 17])
-def test_beta_zero_ignores_nan(draw, batch, size):
+def test_a_factor_of_zero_ignores_nan(draw, batch, size):
     a, b = draw(*batch, size, size), draw(*batch, size, size)
     for alpha in (1, 2):
         c = nan_like(a)
         assert_equal(gemm(a, b, c, alpha=alpha, beta=0), rounded_once(a, b, alpha=alpha))
         assert_equal(gemm(a, b, c, alpha=alpha, beta=0, out=c), rounded_once(a, b, alpha=alpha))
+    assert_equal(gemm(nan_like(a), b, a, alpha=0, beta=2), 2 * a)
 
 
 def test_beta_scales_c(device):
@@ -141,6 +142,14 @@ def test_out_may_share_memory_with_any_input(draw, batch):
         assert_exact(a, b, square.view(-1)[:200], alpha, out=square)
 
 
+def test_a_broadcast_gradient_is_summed_before_it_is_rounded(device):
+    terms = torch.tensor([[256, 1], [-256, 0]], device=device, dtype=torch.bfloat16)
+    for shape in [(1, 1), (1, 1, 1)]:
+        shared = terms.new_ones(shape).requires_grad_()
+        for product in (gemm(shared, terms.view(2, 1, 2)), gemm(terms.view(2, 2, 1), shared)):
+            assert_equal(torch.autograd.grad(product.sum(), shared)[0], terms.new_ones(shape))
+
+
 def test_random_values_against_float64(device, any_dtype):
     shapes = [(4, 70, 3000), (4, 3000, 90), (70, 90)]
     a, b, c = (torch.randn(each, device=device, dtype=any_dtype) for each in shapes)
@@ -158,6 +167,17 @@ def test_random_values_against_float64(device, any_dtype):
 def test_more_products_than_a_grid_holds(any_dtype):
     a, b, c = (ternary(140_000, 8, 8, dtype=any_dtype) for _ in range(3))
     assert_exact(a, b, c, 2, -1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(900, 197, 197), (2, 8193, 3001), (2, 300, 100_001)], ids=str)
+def test_odd_sizes_take_little_memory(sizes):
+    batch, m, n = sizes
+    a, b, c = ternary(batch, 9, m).mT, ternary(batch, 9, n), ternary(batch, m, n)
+    assert_exact(a, b, c, 2, -1)
+    torch.cuda.reset_peak_memory_stats()
+    gemm(a, b, c, alpha=2, out=c)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 64e6
 
 
 @pytest.mark.gpu

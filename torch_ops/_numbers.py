@@ -1,9 +1,12 @@
-import numbers
+from typing import TypeVar, cast
 
-from torch import Tensor
+import numpy as np
+
+_Number = TypeVar("_Number")
 
 
-def plain_number(value: float | Tensor) -> float | Tensor:
-    """The dispatcher knows Python's numbers, but not NumPy's."""
-    is_foreign = not isinstance(value, (int, float, Tensor)) and isinstance(value, numbers.Real)
-    return float(value) if is_foreign else value
+def plain_number(value: _Number) -> _Number:
+    """The dispatcher knows Python's numbers, but not NumPy's, which Dynamo turns into arrays."""
+    if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
+        return cast(_Number, value.item())
+    return value

@@ -80,7 +80,9 @@ void AxpyCall::check(bool in_place) const {
 Tensor AxpyCall::empty_result() const { return at::empty_like(target()); }
 
 Tensor AxpyCall::by_pytorch() const {
-  const at::ScalarType wide = at::toOpMathType(x.scalar_type());
+  // In fp64 a product of floats is exact, as it is inside the kernel's fma.
+  const bool is_float_sum = y != nullptr && x.scalar_type() == at::kFloat;
+  const at::ScalarType wide = is_float_sum ? at::kDouble : at::toOpMathType(x.scalar_type());
   const Tensor product = a_tensor() != nullptr ? x.to(wide).mul(a_tensor()->to(wide).reshape({}))
                                                : x.to(wide).mul(std::get<at::Scalar>(a));
   return y != nullptr ? y->add(product) : product;

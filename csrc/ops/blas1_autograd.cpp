@@ -81,11 +81,13 @@ void axpy_in_place_autograd(const AxpyCall& call) {
     const at::AutoDispatchBelowAutograd below;
     return call.dispatch_in_place();
   }
-  // copy_ brings PyTorch's rules for leaves and views. a's gradient needs x as it was.
   call.check(/*in_place=*/true);
-  const bool keeps_old_x = call.a_tensor() != nullptr && call.a_tensor()->requires_grad() &&
-                           call.x.is_same(call.target());
-  call.target().copy_(axpy_autograd({call.y, call.a, keeps_old_x ? call.x.clone() : call.x}));
+  // The gradients need x and a as they were, and either may be part of what is written.
+  const Tensor* a = call.a_tensor();
+  const Tensor result =
+      axpy_autograd({call.y, a != nullptr ? a->clone() : call.a,
+                     a != nullptr && a->requires_grad() ? call.x.clone() : call.x});
+  call.target().copy_(result);  // Which brings PyTorch's rules for leaves and views.
 }
 
 Tensor dot_autograd(const DotCall& call) {
@@ -109,6 +111,11 @@ Tensor saxpy_autocast(const AxpyCall& call) {
   return AxpyCall{&y, call.a, widened_to_fit(call.x, y)}.dispatch();
 }
 
+void saxpy_in_place_autocast(const AxpyCall& call) {
+  const c10::impl::ExcludeDispatchKeyGuard below(c10::autocast_dispatch_keyset);
+  AxpyCall{call.y, call.a, widened_to_fit(call.x, *call.y)}.dispatch_in_place();
+}
+
 Tensor dot_autocast(const DotCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard below(c10::autocast_dispatch_keyset);
   return DotCall{widened_to_fit(call.x, call.y), widened_to_fit(call.y, call.x), call.out_dtype}
@@ -118,6 +125,8 @@ Tensor dot_autocast(const DotCall& call) {
 void register_autocast(torch::Library& library) {
   library.impl("saxpy", &with_saxpy_signature<saxpy_autocast, at::Scalar>);
   library.impl("saxpy.Tensor", &with_saxpy_signature<saxpy_autocast, Tensor>);
+  library.impl("saxpy_", &with_saxpy_signature<saxpy_in_place_autocast, at::Scalar>);
+  library.impl("saxpy_.Tensor", &with_saxpy_signature<saxpy_in_place_autocast, Tensor>);
   library.impl("dot", &with_dot_signature<dot_autocast>);
 }
 

@@ -16,13 +16,6 @@ inline bool is_differentiated(const at::Tensor& tensor) {
   return (tensor.requires_grad() && at::GradMode::is_enabled()) || has_tangent(tensor);
 }
 
-// With the leading dimensions as the rows.
-inline at::Tensor as_matrix(const at::Tensor& tensor) {
-  c10::SymInt rows = 1;
-  for (std::int64_t dim = 0; dim + 1 < tensor.dim(); ++dim) rows *= tensor.sym_size(dim);
-  return tensor.reshape_symint({rows, tensor.sym_size(-1)});
-}
-
 template <class Call>
 auto dispatch_below_autograd(const Call& call) {
   const at::AutoDispatchBelowADInplaceOrView below;

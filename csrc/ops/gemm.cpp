@@ -60,15 +60,12 @@ at::SymDimVector GemmCall::check(const Tensor* out) const {
   return shape;
 }
 
-Tensor GemmCall::scaled_and_added(const Tensor& sums) const {
-  const Tensor scaled = alpha.toDouble() == 1 ? sums : sums.mul(alpha);
-  return reads_c() ? scaled.add(c->to(sums.scalar_type()).mul(beta)) : scaled;
-}
-
 Tensor GemmCall::by_pytorch() const {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType wide = at::toOpMathType(a.scalar_type());
-  return scaled_and_added(a.to(wide).matmul(b.to(wide)));
+  const Tensor sums = reads_product() ? a.to(wide).matmul(b.to(wide)).mul(alpha)
+                                      : a.slice(-1, 0, 0).matmul(b.slice(-2, 0, 0)).to(wide);
+  return reads_c() ? sums.add(*c, beta) : sums;
 }
 
 Tensor GemmCall::dispatch() const {

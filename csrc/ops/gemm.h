@@ -20,7 +20,8 @@ struct GemmCall {
   at::Scalar beta;
 
   [[nodiscard]] bool has_c() const { return c && c->defined(); }
-  // As in BLAS, beta = 0 hides even a NaN in c.
+  // As in BLAS, a factor of 0 hides even a NaN.
+  [[nodiscard]] bool reads_product() const { return alpha.toDouble() != 0; }
   [[nodiscard]] bool reads_c() const { return has_c() && beta.toDouble() != 0; }
   [[nodiscard]] bool any_input(TensorTest test) const {
     return test(a) || test(b) || (has_c() && test(*c));
@@ -30,8 +31,7 @@ struct GemmCall {
   // valid call on any device.
   at::SymDimVector check(const Tensor* out = nullptr) const;
 
-  // These two are unrounded, and differentiable in every mode.
-  [[nodiscard]] Tensor scaled_and_added(const Tensor& sums) const;
+  // Unrounded, and differentiable in every mode.
   [[nodiscard]] Tensor by_pytorch() const;
 
   // Through the dispatcher.

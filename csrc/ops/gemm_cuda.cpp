@@ -1,6 +1,7 @@
 // gemm on CUDA: a linear layer where it is one, and else a batch of products on cuBLASLt.
 #include <ATen/OpMathType.h>
 #include <ATen/cuda/EmptyTensor.h>
+#include <ATen/ops/add.h>
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -16,10 +17,9 @@
 namespace torch_ops::ops {
 namespace {
 
-bool is_linear_layer(const GemmCall& call, const Tensor& out) {
-  return call.b.dim() == 2 && call.alpha.toDouble() == 1 &&
-         (!call.reads_c() || call.beta.toDouble() == 1) &&
-         (call.a.dim() == 2 || matrix_layout(call.a, Transposed::kAllowed)) &&
+// Whether a's batches are just more rows of one product.
+bool is_one_product(const GemmCall& call, const Tensor& out) {
+  return call.b.dim() == 2 && (call.a.dim() == 2 || matrix_layout(call.a, Transposed::kAllowed)) &&
          matrix_layout(out, Transposed::kRefused);
 }
 
@@ -51,8 +51,10 @@ std::optional<MatrixLayout> batch_layout(const Tensor& batch, Transposed transpo
   return layout;
 }
 
+// A matrix that the whole batch shares is copied only once.
 Tensor readable(const Tensor& batch) {
-  return batch_layout(batch, Transposed::kAllowed) ? batch : batch.contiguous();
+  if (batch_layout(batch, Transposed::kAllowed)) return batch;
+  return batch.stride(0) == 0 ? batch[0].contiguous().expand_as(batch) : batch.contiguous();
 }
 
 // Of a call whose operands are all [batch, rows, columns], and whose c lies as `out` does.
@@ -76,82 +78,100 @@ GemmProblem describe(const GemmCall& call, const Tensor& out) {
   return problem;
 }
 
-void launch(const GemmProblem& problem, const GemmCall& call, const Tensor& out) {
-  naming_the_op(GemmCall::kName, [&] {
-    cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
-    const auto launcher = prepare_gemm(problem, stream);
-    const at::DataPtr workspace = allocate_workspace(launcher->workspace_bytes());
-    launcher->launch({.x = call.a.const_data_ptr(),
-                      .weight = call.b.const_data_ptr(),
-                      .residual = call.reads_c() ? call.c->const_data_ptr() : nullptr,
-                      .out = out.mutable_data_ptr()},
-                     {call.alpha.toDouble(), call.beta.toDouble()}, workspace.get(), stream);
-  });
+// `addend` is first copied to where the call has its c, unless it is that already.
+void launch(const GemmCall& call, const Tensor& out, const std::optional<Tensor>& addend = {}) {
+  cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
+  const auto launcher = prepare_gemm(describe(call, out), stream);
+  const at::DataPtr workspace = allocate_workspace(launcher->workspace_bytes());
+  if (call.reads_c() && !call.c->is_same(*addend)) call.c->copy_(*addend);
+  launcher->launch({.x = call.a.const_data_ptr(),
+                    .weight = call.b.const_data_ptr(),
+                    .residual = call.reads_c() ? call.c->const_data_ptr() : nullptr,
+                    .out = out.mutable_data_ptr()},
+                   {call.alpha.toDouble(), call.beta.toDouble()}, workspace.get(), stream);
 }
 
-// For the cases in which cuBLASLt would round twice, or has nothing to multiply.
-Tensor unrounded_sums(const Tensor& a, const Tensor& b) {
-  const auto options = a.options().dtype(at::toOpMathType(a.scalar_type()));
-  Tensor sums =
-      at::empty({a.size(0), a.size(1), round_up(b.size(2), 8)}, options).narrow(2, 0, b.size(2));
-  if (a.size(2) == 0) return sums.zero_();
-  const GemmCall plain{a, b, kNoTensor, 1, 0};
-  launch(describe(plain, sums), plain, sums);
-  return sums;
+// Calls multiply(part of the call, part of out) for parts of at most these sizes.
+template <class Multiply>
+void in_parts(const GemmCall& call, const Tensor& out, std::array<std::int64_t, 3> most,
+              Multiply multiply) {
+  int dim = 0;
+  while (dim < 3 && out.size(dim) <= most.at(dim)) ++dim;
+  if (dim == 3) return multiply(call, out);
+  for (std::int64_t first = 0; first < out.size(dim); first += most.at(dim)) {
+    const auto part = [&](const Tensor& whole) {
+      return whole.slice(dim, first, first + most.at(dim));
+    };
+    in_parts({dim == 2 ? call.a : part(call.a), dim == 1 ? call.b : part(call.b),
+              call.reads_c() ? part(*call.c) : Tensor(), call.alpha, call.beta},
+             part(out), most, multiply);
+  }
+}
+
+// By way of unrounded sums, where cuBLASLt would round twice or has nothing to multiply.
+void multiply_staged(const GemmCall& call, const Tensor& out) {
+  const auto options = out.options().dtype(at::toOpMathType(out.scalar_type()));
+  const Tensor sums = at::empty({out.size(0), out.size(1), round_up(out.size(2), 8)}, options)
+                          .narrow(2, 0, out.size(2));
+  if (call.reads_product() && call.a.size(2) > 0) {
+    launch({readable(call.a), readable(call.b.mT()).mT(), kNoTensor, call.alpha, 0}, sums);
+  } else {
+    sums.zero_();
+  }
+  Tensor result = out;
+  call.reads_c() ? at::add_out(result, sums, *call.c, call.beta) : out.copy_(sums);
+}
+
+void multiply_in_one_call(const GemmCall& call, const Tensor& out) {
+  const Tensor a = readable(call.a);
+  const Tensor b = readable(call.b.mT()).mT();
+  // A c that lies otherwise moves into `out`, which also broadcasts it.
+  const bool moves_c = call.reads_c() && call.c->strides() != out.strides();
+  const GemmCall direct{a, b, moves_c ? out : call.c, call.alpha, call.beta};
+  if (call.reads_product() && can_run_gemm(describe(direct, out)))
+    return launch(direct, out, call.c);
+
+  constexpr std::int64_t kMostSums = 6 << 20;
+  const std::int64_t columns = std::min(out.size(2), kMostSums / 256);
+  const std::int64_t rows = std::min(out.size(1), kMostSums / round_up(columns, 8) / 256 * 256);
+  in_parts({a, b, call.c, call.alpha, call.beta}, out,
+           {kMostSums / (rows * round_up(columns, 8)), rows, columns}, multiply_staged);
 }
 
 // The operands are all [batch, rows, columns].
 void multiply_batch(const GemmCall& call, const Tensor& out) {
-  // What is too large for one call is cut. Rows that lie too far apart go one by one.
-  const std::array limits{GemmProblem::kMaxBatch,
-                          out.stride(1) > GemmProblem::kMaxExtent ? 1 : GemmProblem::kMaxExtent,
-                          GemmProblem::kMaxExtent};
-  for (int dim = 0; dim < 3; ++dim) {
-    const std::int64_t most = limits.at(dim);
-    if (out.size(dim) <= most) continue;
-    for (std::int64_t first = 0; first < out.size(dim); first += most) {
-      const auto part = [&](const Tensor& whole) { return whole.slice(dim, first, first + most); };
-      multiply_batch({dim == 2 ? call.a : part(call.a), dim == 1 ? call.b : part(call.b),
-                      call.reads_c() ? part(*call.c) : Tensor(), call.alpha, call.beta},
-                     part(out));
-    }
-    return;
-  }
-
-  const Tensor a = readable(call.a);
-  const Tensor b = readable(call.b.mT()).mT();
-  // A c that lies otherwise is first copied into `out`, which also broadcasts it.
-  const bool moves_c = call.reads_c() && call.c->strides() != out.strides();
-  const std::optional<Tensor> c = moves_c ? out : call.c;
-  const GemmCall direct{a, b, c, call.alpha, call.beta};
-  const GemmProblem problem = describe(direct, out);
-  if (!can_run_gemm(problem)) {
-    out.copy_(call.scaled_and_added(unrounded_sums(a, b)));
-    return;
-  }
-  if (moves_c) out.copy_(*call.c);
-  launch(problem, direct, out);
+  constexpr std::int64_t kMaxExtent = GemmProblem::kMaxExtent;
+  // Rows that lie too far apart for cuBLASLt go one by one.
+  in_parts(call, out,
+           {GemmProblem::kMaxBatch, out.stride(1) > kMaxExtent ? 1 : kMaxExtent, kMaxExtent},
+           multiply_in_one_call);
 }
 
 // Returns false, with nothing written, if no kernel can write to such strides.
 bool try_multiply(const GemmCall& call, const Tensor& out) {
   if (out.numel() == 0) return true;
   const c10::cuda::CUDAGuard device(out.device());
-  if (is_linear_layer(call, out)) {
+  const bool folds = is_one_product(call, out);
+  if (folds && call.alpha.toDouble() == 1 && (!call.reads_c() || call.beta.toDouble() == 1)) {
     multiply_as_layer(call, out);
     return true;
   }
-  const Tensor outs = as_batch(out, out);
+  const auto with_rows = [&](const Tensor& matrices) {
+    return folds ? matrices.flatten(0, -2).unsqueeze(0) : as_batch(matrices, out);
+  };
+  const Tensor outs = with_rows(out);
   const auto layout = batch_layout(outs, Transposed::kAllowed);
   if (!outs.is_alias_of(out) || !layout) return false;
-  const Tensor a = as_batch(call.a, out);
-  const Tensor b = as_batch(call.b, out);
-  const Tensor c = call.reads_c() ? as_batch(call.c->expand(out.sizes()), out) : Tensor();
-  if (layout->transposed) {
-    multiply_batch({b.mT(), a.mT(), c.defined() ? c.mT() : c, call.alpha, call.beta}, outs.mT());
-  } else {
-    multiply_batch({a, b, c, call.alpha, call.beta}, outs);
-  }
+  const Tensor a = with_rows(call.a);
+  const Tensor b = folds ? call.b.unsqueeze(0) : as_batch(call.b, out);
+  const Tensor c = call.reads_c() ? with_rows(call.c->expand(out.sizes())) : Tensor();
+  naming_the_op(GemmCall::kName, [&] {
+    if (layout->transposed) {
+      multiply_batch({b.mT(), a.mT(), c.defined() ? c.mT() : c, call.alpha, call.beta}, outs.mT());
+    } else {
+      multiply_batch({a, b, c, call.alpha, call.beta}, outs);
+    }
+  });
   return true;
 }
 

@@ -50,6 +50,12 @@ Tensor through_activation(Activation activation, const Tensor& grad, const Tenso
   return grad;
 }
 
+Tensor as_matrix(const Tensor& tensor) {
+  c10::SymInt rows = 1;
+  for (std::int64_t dim = 0; dim + 1 < tensor.dim(); ++dim) rows *= tensor.sym_size(dim);
+  return tensor.reshape_symint({rows, tensor.sym_size(-1)});
+}
+
 // What an activation or a gate was applied to. It was never stored; that is the point of fusing.
 Tensor recomputed_sums(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias) {
   const at::ScalarType wide = at::toOpMathType(x.scalar_type());
