@@ -7,8 +7,10 @@ import torch
 
 from tests.oracle import ROOT
 
+PAGES = ["api", "blas", "models", "tuning"]
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/models.md", "docs/tuning.md"])
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples(page):
     if page == "docs/models.md":
         pytest.importorskip("transformers")

@@ -20,14 +20,16 @@ constexpr std::int64_t kL2Bytes = 50 << 20;
 // only delays the loads proper.
 int prefetch_boxes(const Geometry& geometry, const DeviceDescription& device) {
   if (geometry.weight_piece_bytes > 0) return 0;
-  constexpr int kBytesPerSm = 44 * 1024;  // Of each weight.
+  constexpr int kBytesPerSm = 44 * 1024;
   constexpr int kMostBytesPerBlock = 128 * 1024;
   const TileScheduler& tiles = geometry.tiles;
   const int row_patches =
       std::min(tiles.row_patches, device.resident_clusters[tiles.cluster.blocks()]);
   const int blocks = row_patches * tiles.cluster.along_rows * tiles.cluster.split_k;
-  const int weights = kKernelConfigs[geometry.config].weights();
-  const int bytes = std::min(weights * kBytesPerSm * device.sm_count / blocks, kMostBytesPerBlock);
+  // The gated decode kernel gains 1% from as much for each of its weights. Wider tiles lose by it.
+  const KernelConfig& config = kKernelConfigs[geometry.config];
+  const int shares = config.max_tokens <= 32 ? config.weights() : 1;
+  const int bytes = std::min(shares * kBytesPerSm * device.sm_count / blocks, kMostBytesPerBlock);
   return ceil_div(bytes, geometry.shared.x_offset);
 }
 
