@@ -247,6 +247,7 @@ ERRORS = {
     "a real number as beta": lambda a, b, out: gemm(a, b, out, beta=1j, out=out),
     r"out of shape \[2, 2\], got \[4\]": lambda a, b, out: gemm(a, b, out=out.view(4)),
     "element of out to have its own": lambda a, b, out: gemm(a, b, out=out[0].expand(2, 2)),
+    "a tensor as a, got None": lambda a, b, out: gemm(None, b),
     "a tensor as b, got None": lambda a, b, out: gemm(a, None, out=out),
     "out= does not support automatic": lambda a, b, out: gemm(a.requires_grad_(), b, out=out),
 }

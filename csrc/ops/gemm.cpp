@@ -24,7 +24,10 @@ at::SymDimVector broadcast_batches(const Tensor& a, const Tensor& b) {
   }
 }
 
-Tensor gemm_meta(const GemmCall& call) { return at::empty_symint(call.check(), call.a.options()); }
+Tensor gemm_meta(const GemmCall& call) {
+  const at::SymDimVector shape = call.check();
+  return at::empty_symint(shape, call.a.options());
+}
 
 void gemm_out_meta(const GemmCall& call, const Tensor& out) { call.check(&out); }
 

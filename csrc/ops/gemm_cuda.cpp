@@ -176,7 +176,8 @@ bool try_multiply(const GemmCall& call, const Tensor& out) {
 }
 
 Tensor gemm_cuda(const GemmCall& call) {
-  Tensor out = at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(call.check()), call.a.scalar_type(),
+  const at::SymDimVector shape = call.check();
+  Tensor out = at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(shape), call.a.scalar_type(),
                                       call.a.device(), std::nullopt);
   const bool is_filled = try_multiply(call, out);
   TORCH_INTERNAL_ASSERT(is_filled);

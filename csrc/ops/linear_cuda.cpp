@@ -62,7 +62,8 @@ class Launch {
   // As many layers as fit, from `next` on, which moves past them.
   void add(const MultiCall& call, std::size_t& next, const Tensor* outs) {
     for (; next < call.weights.size() && layers_.size() < kMaxLayers; ++next) {
-      if (call.weights[next].size(0) > 0) add(call.layer(next), outs ? outs + next : nullptr);
+      if (call.weights[next].size(0) > 0)
+        add(call.layer(next), outs != nullptr ? outs + next : nullptr);
     }
   }
 

@@ -42,11 +42,11 @@ struct LinearProblem {
   Activation activation = Activation::kNone;
   bool batch_invariant = false;
   bool allow_tf32 = false;
-  MatrixLayout x;
-  MatrixLayout weight;
-  MatrixLayout bias;      // Only its alignment counts. Left as it is, there is no bias.
-  MatrixLayout residual;  // Never transposed. Left as it is, there is no residual.
-  MatrixLayout out;       // Never transposed.
+  MatrixLayout x{};
+  MatrixLayout weight{};
+  MatrixLayout bias{};      // Only its alignment counts. Left as it is, there is no bias.
+  MatrixLayout residual{};  // Never transposed. Left as it is, there is no residual.
+  MatrixLayout out{};       // Never transposed.
 
   // A plain product of contiguous matrices, as cudaMalloc aligns them.
   static LinearProblem contiguous(std::int64_t m, std::int64_t n, std::int64_t k, DType dtype) {
