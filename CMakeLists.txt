@@ -5,7 +5,7 @@ project(torch_ops LANGUAGES CXX)
 set(TORCH_OPS_NVCC "" CACHE FILEPATH "nvcc; without it only the CPU paths are built")
 set(TORCH_OPS_PORTABLE_TARGETS "sm_80;sm_90;compute_90" CACHE STRING "Of the portable kernels")
 option(TORCH_OPS_SM90 "Build the Hopper kernel, for sm_90a" ON)
-option(TORCH_OPS_STRICT_BUILD "Fail on spilled registers and serialised wgmma" OFF)
+option(TORCH_OPS_STRICT_BUILD "Fail on local memory and serialised wgmma" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

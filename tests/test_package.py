@@ -95,6 +95,12 @@ __global__ __launch_bounds__(1024, 2) void f(volatile float* p) {
   for (int i = 0; i < 100; ++i) v[i] = p[i];
   for (int i = 0; i < 100; ++i) p[i] = v[99 - i];
 }""",
+    "indexing": """
+__global__ void f(volatile int* p) {
+  int v[100];
+  for (int i = 0; i < 100; ++i) v[i] = p[i];
+  p[0] = v[p[1]];
+}""",
     "serialised": """
 #define MMA asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0,%1,%2,%3}," \\
     "%4,%4,1,1,1,0,0;" : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w) : "l"(d))
@@ -110,7 +116,7 @@ __global__ void f(float4* p, unsigned long long d) {
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_a_strict_build_refuses_spills_and_serialised_wgmma(tmp_path, kernel):
+def test_a_strict_build_refuses_local_memory_and_serialised_wgmma(tmp_path, kernel):
     (tmp_path / "k.cu").write_text(KERNELS[kernel])
     nvcc = ["nvcc", "-cubin", "-gencode=arch=compute_90a,code=sm_90a", "k.cu"]
     result = subprocess.run(
@@ -119,5 +125,5 @@ def test_a_strict_build_refuses_spills_and_serialised_wgmma(tmp_path, kernel):
         capture_output=True,
         text=True,
     )
-    refused = "spills registers or has its wgmma serialised" in result.stderr
+    refused = "uses local memory or has its wgmma serialised" in result.stderr
     assert (result.returncode, refused) == ((0, False) if kernel == "clean" else (1, True))
