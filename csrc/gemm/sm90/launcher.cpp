@@ -26,7 +26,7 @@ int prefetch_boxes(const Geometry& geometry, const DeviceDescription& device) {
   const int row_patches =
       std::min(tiles.row_patches, device.resident_clusters[tiles.cluster.blocks()]);
   const int blocks = row_patches * tiles.cluster.along_rows * tiles.cluster.split_k;
-  // The gated decode kernel gains 1% from as much for each of its weights. Wider tiles lose by it.
+  // The gated decode kernel gains 1% from as much for each of its weights.
   const KernelConfig& config = kKernelConfigs[geometry.config];
   const int shares = config.max_tokens <= 32 ? config.weights() : 1;
   const int bytes = std::min(shares * kBytesPerSm * device.sm_count / blocks, kMostBytesPerBlock);
