@@ -7,7 +7,7 @@ import torch
 
 from tests.oracle import ROOT
 
-PAGES = ["api", "blas", "models", "tuning"]
+PAGES = ["api", "blas", "models", "sparse", "tuning"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.oracle import assert_equal, assert_gated_exact, assert_multi_exact, rounded_once, ternary
+from tests.sparse_oracle import assert_product_exact, dense, load
 from tests.test_linear_plans import epilogues, name
 from torch_ops import _C, dot, linear, saxpy, scale_, tuning
 
@@ -66,3 +67,17 @@ def test_the_level_1_kernels(any_dtype, size):
         assert_equal(-x, scale_(x, -1))
     rows = ternary(size, 16, dtype=any_dtype)[:, 8:]
     assert_equal(saxpy(rows, 2, rows), 3 * rows)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["every lane count", "power law", "fullest tile", "scattered, of every length"]
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.complex128], ids=str)
+def test_the_sparse_kernels(pattern, dtype):
+    a, reference = load(pattern, dtype, "cuda")
+    for width in [(), (3,), (8,)]:
+        x, y = (dense((side, *width), a) for side in reversed(a.shape))
+        assert_product_exact(a, reference, x, y)
+    values = dense((a.nnz,), a).requires_grad_()
+    (a.update_values_(values) @ x).backward(torch.ones_like(y))
+    assert_equal(values.grad, x.conj().sum(1)[reference.indices])

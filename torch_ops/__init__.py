@@ -5,7 +5,7 @@ __version__ = "0.1.0"
 from torch_ops import _compatibility  # noqa: F401  (it must come before the native modules)
 
 # isort: split
-from torch_ops import _integration, nn, numpy, tuning  # noqa: F401
+from torch_ops import _integration, nn, numpy, sparse, tuning  # noqa: F401
 from torch_ops._blas1 import dot, saxpy, saxpy_, scale, scale_
 from torch_ops._gemm import gemm
 from torch_ops._linear import FixedGemm, gated_linear, gemm_n6144_k4096, linear, linear_multi
@@ -24,5 +24,6 @@ __all__ = [
     "saxpy_",
     "scale",
     "scale_",
+    "sparse",
     "tuning",
 ]

@@ -32,6 +32,18 @@ try_scale_: Callable[[Tensor, float | Tensor], Tensor | None]
 try_saxpy: Callable[[Tensor, float | Tensor, Tensor], Tensor | None]
 try_saxpy_: Callable[[Tensor, float | Tensor, Tensor], Tensor | None]
 try_dot: Callable[[Tensor, Tensor, dtype | None], Tensor | None]
+try_spmv: Callable[..., Tensor | None]
+try_spmm: Callable[..., Tensor | None]
+try_spmv_out: Callable[..., Tensor | None]
+try_spmm_out: Callable[..., Tensor | None]
+
+def analyse_csr(
+    crow_indices: Tensor, col_indices: Tensor, rows: int, columns: int, /
+) -> tuple[Tensor, int]: ...
+def decode_pattern(
+    pattern: Tensor, rows: int, columns: int, entries: int, /
+) -> tuple[Tensor, Tensor]: ...
+def release_cusparse(pattern: Tensor, /) -> None: ...
 
 plan_names: _OfLinear[list[str]]
 gated_plan_names: _OfGated[list[str]]

@@ -25,15 +25,25 @@ bool is_supported(at::ScalarType dtype) {
   return is_16_bit(dtype) || dtype == at::kFloat || dtype == at::kDouble;
 }
 
-ArgumentChecks::ArgumentChecks(const char* op, const char* lead_name, const Tensor& lead)
+ArgumentChecks::ArgumentChecks(const char* op, const char* lead_name, const Tensor& lead,
+                               bool complex_too)
     : op_(op), lead_name_(lead_name), lead_(lead) {
   is_tensor(lead_name, lead);
+  if (complex_too &&
+      (lead.scalar_type() == at::kComplexFloat || lead.scalar_type() == at::kComplexDouble))
+    return;
   TORCH_CHECK(is_supported(lead.scalar_type()), op, ": expected ", lead_name,
               " to be float16, bfloat16, float32 or float64, got ", name_of(lead.scalar_type()));
 }
 
 void ArgumentChecks::is_tensor(ArgumentName name, const Tensor& tensor) const {
   TORCH_CHECK(tensor.defined(), op_, ": expected a tensor as ", name_of(name), ", got None");
+}
+
+void ArgumentChecks::on_lead_device(ArgumentName name, const Tensor& tensor) const {
+  is_tensor(name, tensor);
+  TORCH_CHECK(tensor.device() == lead_.device(), op_, ": expected ", name_of(name), " on ",
+              lead_name_, "'s device ", lead_.device(), ", got ", tensor.device());
 }
 
 void ArgumentChecks::like_lead(ArgumentName name, const Tensor& tensor) const {
@@ -73,9 +83,7 @@ void ArgumentChecks::result_dtype(at::ScalarType dtype) const {
 
 void ArgumentChecks::beside_lead(ArgumentName name, const Tensor& tensor, at::ScalarType dtype,
                                  const char* dtype_owner) const {
-  is_tensor(name, tensor);
-  TORCH_CHECK(tensor.device() == lead_.device(), op_, ": expected ", name_of(name), " on ",
-              lead_name_, "'s device ", lead_.device(), ", got ", tensor.device());
+  on_lead_device(name, tensor);
   TORCH_CHECK(tensor.scalar_type() == dtype, op_, ": expected ", name_of(name), " to have ",
               dtype_owner, "'s dtype ", name_of(dtype), ", got ", name_of(tensor.scalar_type()));
 }

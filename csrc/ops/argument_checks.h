@@ -32,8 +32,12 @@ bool is_supported(at::ScalarType dtype);
 // the other arguments, and constructing checks it.
 class ArgumentChecks {
  public:
-  ArgumentChecks(const char* op, const char* lead_name, const Tensor& lead);
+  static constexpr bool kComplexToo = true;
 
+  ArgumentChecks(const char* op, const char* lead_name, const Tensor& lead,
+                 bool complex_too = false);
+
+  void on_lead_device(ArgumentName name, const Tensor& tensor) const;
   void like_lead(ArgumentName name, const Tensor& tensor) const;
   void like_result(ArgumentName name, const Tensor& tensor, c10::SymIntArrayRef shape,
                    at::ScalarType dtype) const;

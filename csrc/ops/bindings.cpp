@@ -5,6 +5,10 @@
 #include "ops/linear.h"
 #include "ops/linear_autocast.h"
 #include "ops/linear_cuda.h"
+#include "ops/sparse.h"
+#ifdef TORCH_OPS_WITH_CUDA
+#include "ops/sparse_cuda.h"
+#endif
 
 namespace torch_ops::ops {
 namespace {
@@ -84,6 +88,18 @@ PYBIND11_MODULE(_ops, module) {
   define_fast_path(module, "try_saxpy", &with_saxpy_signature<dispatch<AxpyCall>, NumberOrTensor>);
   define_fast_path(module, "try_saxpy_", &with_saxpy_signature<dispatch_in_place, NumberOrTensor>);
   define_fast_path(module, "try_dot", &with_dot_signature<dispatch<DotCall>>);
+  define_fast_path(module, "try_spmv", &WithSparseSignature<dispatch<SparseCall>, true>::call);
+  define_fast_path(module, "try_spmm", &WithSparseSignature<dispatch<SparseCall>, false>::call);
+  define_fast_path(module, "try_spmv_out",
+                   &WithSparseSignature<dispatch_out<SparseCall>, true, Tensor>::call);
+  define_fast_path(module, "try_spmm_out",
+                   &WithSparseSignature<dispatch_out<SparseCall>, false, Tensor>::call);
+
+  module.def("analyse_csr", torch::wrap_pybind_function_no_gil(analyse_csr));
+  module.def("decode_pattern", torch::wrap_pybind_function_no_gil(decode_pattern));
+#ifdef TORCH_OPS_WITH_CUDA
+  module.def("release_cusparse", torch::wrap_pybind_function_no_gil(release_cusparse));
+#endif
 
   const auto define = [&](const char* name, auto* function) {
     module.def(name, torch::wrap_pybind_function(function));

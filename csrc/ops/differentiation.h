@@ -33,7 +33,7 @@ bool needs_pytorchs_operators(const Call& call) {
 // As in PyTorch, the out= forms have no derivative.
 template <class Call>
 void dispatch_out_undifferentiated(const Call& call, const at::Tensor& out) {
-  TORCH_CHECK(!call.any_input(is_differentiated) && !is_differentiated(out), Call::kName,
+  TORCH_CHECK(!call.any_input(is_differentiated) && !is_differentiated(out), call.name(),
               ": out= does not support automatic differentiation, but an argument requires "
               "grad. Leave out= away, or use torch.no_grad().");
   const at::AutoDispatchBelowAutograd below;

@@ -52,6 +52,20 @@ inline bool read(py::handle object, at::Scalar& value) {
   return overflow == 0;
 }
 
+inline bool read(py::handle object, std::int64_t& value) {
+  at::Scalar number;
+  if (!PyLong_CheckExact(object.ptr()) || !read(object, number)) return false;
+  value = number.toLong();
+  return true;
+}
+
+inline bool read(py::handle object, c10::SymInt& value) {
+  std::int64_t number = 0;
+  if (!read(object, number)) return false;
+  value = number;
+  return true;
+}
+
 template <class... Values>
 bool read(py::handle object, std::variant<Values...>& value) {
   return (read(object, value.template emplace<Values>()) || ...);

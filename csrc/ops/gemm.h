@@ -19,6 +19,7 @@ struct GemmCall {
   at::Scalar alpha;
   at::Scalar beta;
 
+  static const char* name() { return kName; }
   [[nodiscard]] bool has_c() const { return c && c->defined(); }
   // As in BLAS, a factor of 0 hides even a NaN.
   [[nodiscard]] bool reads_product() const { return alpha.toDouble() != 0; }

@@ -28,6 +28,7 @@ struct LinearCall {
   bool batch_invariant;
   std::optional<std::string_view> plan;
 
+  static const char* name() { return kName; }
   [[nodiscard]] bool has_bias() const { return bias && bias->defined(); }
   [[nodiscard]] bool has_residual() const { return residual && residual->defined(); }
   [[nodiscard]] at::ScalarType result_dtype() const { return out_dtype.value_or(x.scalar_type()); }

@@ -48,6 +48,15 @@ inline std::optional<MatrixLayout> matrix_layout(const at::Tensor& tensor, Trans
   return std::nullopt;
 }
 
+inline bool is_aligned_and_contiguous(const at::Tensor& tensor) {
+  return tensor.is_contiguous() &&
+         reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+}
+
+inline at::Tensor aligned_and_contiguous(const at::Tensor& tensor) {
+  return is_aligned_and_contiguous(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
 // By address range, so it also sees through two storages over one allocation.
 inline bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   if (a.numel() == 0 || b.numel() == 0) return false;

@@ -12,8 +12,8 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-constexpr std::array kWriters{"linear_out",    "gemm_out", "scale_",
-                              "scale_.Tensor", "saxpy_",   "saxpy_.Tensor"};
+constexpr std::array kWriters{"linear_out", "gemm_out",      "scale_",   "scale_.Tensor",
+                              "saxpy_",     "saxpy_.Tensor", "spmv_out", "spmm_out"};
 
 std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   return std::span(stack).last(op.schema().arguments().size());
@@ -35,32 +35,38 @@ void count_the_write(const c10::OperatorHandle& op, DispatchKeySet keys, torch::
   torch::autograd::impl::bump_version(written);
 }
 
-// PyTorch's own fallback for lazily negated tensors expects the written one to be returned.
-void resolve_negation(const c10::OperatorHandle& op, DispatchKeySet keys,
-                      torch::jit::Stack* stack) {
+// PyTorch's own fallback for lazily negated or conjugated tensors expects the written one back.
+template <DispatchKey kLazy>
+void resolve_first(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto is_lazy = [](const at::Tensor& tensor) { return tensor.key_set().has(kLazy); };
   const std::span arguments = arguments_of(op, *stack);
   const at::Tensor written = arguments.front().toTensor();
   for (c10::IValue& argument : arguments) {
-    if (argument.isTensor() && argument.toTensor().is_neg()) argument = argument.toTensor().clone();
+    if (argument.isTensor() && is_lazy(argument.toTensor())) argument = argument.toTensor().clone();
   }
   const at::Tensor resolved = arguments.front().toTensor();
-  op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::Negative),
-                     stack);
-  if (written.is_neg()) written.copy_(resolved);
+  op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kLazy), stack);
+  if (is_lazy(written)) written.copy_(resolved);
+}
+
+template <auto kFunction>
+void register_for_writers(torch::Library& library) {
+  for (const char* name : kWriters)
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<kFunction>());
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ops, ADInplaceOrView, library) {
-  for (const char* name : kWriters) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<count_the_write>());
-  }
+  register_for_writers<count_the_write>(library);
 }
 
 TORCH_LIBRARY_IMPL(torch_ops, Negative, library) {
-  for (const char* name : kWriters) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<resolve_negation>());
-  }
+  register_for_writers<resolve_first<DispatchKey::Negative>>(library);
+}
+
+TORCH_LIBRARY_IMPL(torch_ops, Conjugate, library) {
+  register_for_writers<resolve_first<DispatchKey::Conjugate>>(library);
 }
 
 }  // namespace torch_ops::ops

@@ -36,7 +36,7 @@ __device__ __forceinline__ void prefetch_first_weights(const Block& block) {
   const int end =
       boxes.first +
       (tile.first_token == 0 && tile.rows > 0 ? min(boxes.count, params.prefetch_boxes) : 0);
-  const tma::CachePolicy policy = tma::cache_policy(params.evict_weight_first);
+  const CachePolicy policy = cache_policy(params.evict_weight_first);
   if (elect_one_lane()) {
 #pragma unroll 1
     for (int box = boxes.first; box < end; ++box) {
@@ -74,8 +74,8 @@ __device__ __forceinline__ void fill_ring(const Block& block, bool is_weight, in
   const Settings& params = block.params;
   const SharedLayout layout = params.shared;
   const BarrierRing ring = block.ring();
-  const tma::CachePolicy policy =
-      tma::cache_policy(is_weight ? params.evict_weight_first : params.evict_x_first);
+  const CachePolicy policy =
+      cache_policy(is_weight ? params.evict_weight_first : params.evict_x_first);
   const std::uint16_t both_blocks = (1 << cluster::rank()) | (1 << (cluster::rank() ^ peer_bit));
   const int turn = (cluster::rank() & peer_bit) != 0;
   const int first_box = warp_uniform(block.boxes().first);

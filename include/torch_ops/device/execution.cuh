@@ -29,6 +29,15 @@ __device__ __forceinline__ float opaque(float value) {
   return value;
 }
 
+// An address in global memory, `count` strides on, in one instruction. Left to itself, the compiler
+// widens both factors and works out the base anew each time.
+template <class T>
+__device__ __forceinline__ T* advanced(T* base, std::uint32_t count, std::uint32_t stride_bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(stride_bytes));
+  __builtin_assume(__isGlobal(base));
+  return base;
+}
+
 template <int kRegisters>
 __device__ __forceinline__ void shrink_warpgroup_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

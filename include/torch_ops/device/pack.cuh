@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "torch_ops/core/element_loop.h"
 
@@ -33,13 +34,29 @@ __device__ __forceinline__ Pack<T, kWidth> load_pack(const T* aligned) {
   }
 }
 
+// A load that is the first to be evicted, from L1 and from L2.
+template <class T>
+__device__ __forceinline__ T load_once(const T* address) {
+  using Word =
+      std::conditional_t<sizeof(T) == 2, unsigned short,
+                         std::conditional_t<sizeof(T) == 4, unsigned,
+                                            std::conditional_t<sizeof(T) == 8, uint2, uint4>>>;
+  const Word word = __ldcs(reinterpret_cast<const Word*>(address));
+  T value;
+  memcpy(&value, &word, sizeof(T));
+  return value;
+}
+
+// Single elements ignore `evict_first`.
 template <class T, int kWidth>
-__device__ __forceinline__ void store_pack(T* aligned, const Pack<T, kWidth>& pack) {
+__device__ __forceinline__ void store_pack(T* aligned, const Pack<T, kWidth>& pack,
+                                           bool evict_first = false) {
   if constexpr (kWidth == 1) {
     *aligned = pack.values[0];
   } else {
     uint4 words;
     memcpy(&words, &pack, kPackBytes);
+    if (evict_first) return __stcs(reinterpret_cast<uint4*>(aligned), words);
     *reinterpret_cast<uint4*>(aligned) = words;
   }
 }

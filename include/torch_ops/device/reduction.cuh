@@ -1,15 +1,26 @@
 // Sums over threads, always in the same order.
 #pragma once
 
+#include "torch_ops/device/complex.cuh"
+
 namespace torch_ops::device {
 
-// Over each aligned group of kLanes lanes. All of them get it.
-template <int kLanes = 32, class Sum>
-__device__ __forceinline__ Sum warp_sum(Sum value) {
-#pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(~0U, value, distance);
+template <class Sum>
+__device__ __forceinline__ Sum from_opposite_lane(Sum value, int distance) {
+  if constexpr (kIsComplex<Sum>) {
+    return {from_opposite_lane(value.real, distance),
+            from_opposite_lane(value.imaginary, distance)};
+  } else {
+    return __shfl_xor_sync(~0U, value, distance);
   }
+}
+
+// Over those lanes of each aligned group of `lanes` that are a multiple of `spacing` apart. Both
+// are powers of two. The whole warp calls it, and every lane gets its sum.
+template <class Sum>
+__device__ __forceinline__ Sum warp_sum(Sum value, int lanes = 32, int spacing = 1) {
+  for (int distance = lanes >> 1; distance >= spacing; distance >>= 1)
+    value += from_opposite_lane(value, distance);
   return value;
 }
 
@@ -21,7 +32,7 @@ __device__ __forceinline__ Sum block_sum(Sum value) {
   value = warp_sum(value);
   if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
   __syncthreads();
-  return warp_sum<kWarps>(of_warps[threadIdx.x % kWarps]);
+  return warp_sum(of_warps[threadIdx.x % kWarps], kWarps);
 }
 
 }  // namespace torch_ops::device

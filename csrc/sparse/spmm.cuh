@@ -1,0 +1,154 @@
+// A tile times a slab of a dense matrix's columns.
+//
+// A group of lanes lies along the slab and walks a row. The block's groups are on neighbouring rows
+// at the same time, so the rows of x that those share are still in L1. A long row takes them all.
+#pragma once
+
+#include "sparse/staged_tile.cuh"
+#include "torch_ops/device/execution.cuh"
+#include "torch_ops/device/reduction.cuh"
+
+namespace torch_ops::sparse {
+
+inline constexpr int kSpmmThreads = 256;
+
+// A block takes one part of one tile's rows, in one slab.
+struct SpmmGrid {
+  int lane_bits;  // A slab is 2^lane_bits lanes wide.
+  int part_bits;
+  unsigned tiles;
+};
+
+// Each lane holds kWidth adjacent columns.
+template <class T, int kWidth>
+class Spmm {
+  using Sum = ValueSum<T>;
+  using Sums = Pack<Sum, kWidth>;
+  static constexpr int kWarps = kSpmmThreads / 32;
+  static constexpr int kGathers = std::is_same_v<T, float> ? 6 : 4;  // In flight for each thread.
+
+ public:
+  struct Storage {
+    TileStorage<T> tile;
+    Sums of_warps[kWarps][32];
+    int long_pieces[kMaxTileEntries / kShortRowEntries];
+    int long_count;
+  };
+
+  // All tiles of one slab come before the next slab's, so L2 has to hold only that much of x.
+  __device__ __forceinline__ Spmm(const Operands<T>& operands, SpmmGrid grid, Storage& storage,
+                                  const TileCopies& copies)
+      : operands_(operands),
+        storage_(storage),
+        index_((blockIdx.x >> grid.part_bits) % grid.tiles),
+        tile_(operands, index_, storage.tile, copies),
+        lane_bits_(grid.lane_bits),
+        part_bits_(grid.part_bits),
+        column_((std::int64_t{(blockIdx.x >> grid.part_bits) / grid.tiles} * lanes() + lane()) *
+                kWidth) {}
+
+  __device__ __forceinline__ void run() const {
+    tile_.with_rows_of_x(column_, [&](auto x_at) {
+      multiply_short_rows(x_at);
+      if (tile_.start.longest_piece > kShortRowEntries) multiply_long_rows(x_at);
+    });
+  }
+
+ private:
+  __device__ __forceinline__ int lanes() const { return 1 << lane_bits_; }
+  __device__ __forceinline__ int lane() const { return threadIdx.x & (lanes() - 1); }
+  __device__ __forceinline__ int group() const { return threadIdx.x >> lane_bits_; }
+  __device__ __forceinline__ int groups() const { return kSpmmThreads >> lane_bits_; }
+
+  template <class XAt>
+  __device__ __forceinline__ void multiply_short_rows(XAt x_at) const {
+    // The parts are whole rounds of the groups.
+    const int part_pieces = round_up(((tile_.pieces - 1) >> part_bits_) + 1, groups());
+    const int first = (blockIdx.x & ((1 << part_bits_) - 1)) * part_pieces;
+    const int end = min(first + part_pieces, tile_.pieces);
+#pragma unroll 1
+    for (int piece = first + group(); piece < end; piece += groups()) {
+      const Slots slots = tile_.slots_of(piece);
+      if (slots.size() <= kShortRowEntries) {
+        store(piece, walk(x_at, slots.begin, 1, slots.end));
+      } else if (lane() == 0) {
+        // Their order in the list has no effect on any sum.
+        storage_.long_pieces[atomicAdd(&storage_.long_count, 1)] = piece;
+      }
+    }
+  }
+
+  template <class XAt>
+  __device__ __forceinline__ void multiply_long_rows(XAt x_at) const {
+    __syncthreads();
+#pragma unroll 1
+    for (int i = 0; i < storage_.long_count; ++i) {
+      const int piece = storage_.long_pieces[i];
+      const Slots slots = tile_.slots_of(piece);
+      Sums sums = walk(x_at, slots.begin + group(), groups(), slots.end);
+#pragma unroll
+      for (Sum& sum : sums.values) sum = warp_sum(sum, 32, lanes());
+      storage_.of_warps[threadIdx.x / 32][threadIdx.x % 32] = sums;
+      __syncthreads();
+      if (group() == 0) {
+#pragma unroll 1
+        for (int warp = 1; warp < kWarps; ++warp) {
+#pragma unroll
+          for (int j = 0; j < kWidth; ++j)
+            sums.values[j] += storage_.of_warps[warp][threadIdx.x].values[j];
+        }
+        store(piece, sums);
+      }
+      __syncthreads();
+    }
+  }
+
+  template <class XAt>
+  __device__ __forceinline__ Sums walk(XAt x_at, int first, int step, int end) const {
+    Sums sums{};
+    if (column_ >= operands_.width) return sums;
+#pragma unroll 1
+    for (; first < end; first += kGathers * step) {
+      const int left = end - first;
+      Pack<T, kWidth> xs[kGathers];
+#pragma unroll
+      for (int i = 0; i < kGathers; ++i) {
+        if (i * step < left) xs[i] = load_pack<T, kWidth>(x_at(first + i * step));
+      }
+#pragma unroll
+      for (int i = 0; i < kGathers; ++i) {
+        if (i * step >= left) continue;
+        const Sum value = tile_.value(first + i * step);
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j)
+          sums.values[j] = multiply_add<Sum>(value, xs[i].values[j], sums.values[j]);
+      }
+    }
+    return sums;
+  }
+
+  __device__ __forceinline__ void store(int piece, const Sums& sums) const {
+    if (column_ < operands_.width) operands_.store_piece(index_, tile_, piece, column_, sums);
+  }
+
+  const Operands<T>& operands_;
+  Storage& storage_;
+  unsigned index_;
+  StagedTile<T> tile_;
+  int lane_bits_;
+  int part_bits_;
+  std::int64_t column_;
+};
+
+template <class T, int kWidth>
+__global__ __launch_bounds__(kSpmmThreads, std::is_floating_point_v<T> ? 4 : 2) void spmm_kernel(
+    const __grid_constant__ Operands<T> operands, SpmmGrid grid) {
+  __shared__ typename Spmm<T, kWidth>::Storage storage;
+  if (threadIdx.x == 0) storage.long_count = 0;
+  const TileCopies copies(storage.tile.barrier);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  Spmm<T, kWidth>(operands, grid, storage, copies).run();
+}
+
+}  // namespace torch_ops::sparse

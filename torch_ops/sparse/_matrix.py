@@ -1,0 +1,258 @@
+"""The matrix and its products."""
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torch_ops import _ops
+from torch_ops._numbers import plain_number
+from torch_ops.sparse._storage import Storage, kind_of, row_starts
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray, spmatrix
+
+Backend = Literal["auto", "native", "cusparse"]
+Device = torch.device | str | int
+
+
+class CsrMatrix:
+    """A validated and analysed snapshot of a CSR matrix. Only ``update_values_`` changes it.
+
+    Rows may be empty, and their columns unsorted or repeated. Gradients go to the tensor of values
+    that was given last.
+
+    Args:
+        crow_indices: Where each row starts, and then the number of entries. int32 or int64.
+        col_indices: Each entry's column. int32 or int64.
+        values: float16, bfloat16, float32, float64, complex64 or complex128.
+        shape: The rows and the columns, each below 2^31.
+    """
+
+    __array_ufunc__ = None  # Else NumPy would take it for a scalar in a @ array.
+
+    def __init__(
+        self, crow_indices: Tensor, col_indices: Tensor, values: Tensor, shape: Sequence[int]
+    ) -> None:
+        given = {"crow_indices": crow_indices, "col_indices": col_indices, "values": values}
+        for name, tensor in given.items():
+            if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+                raise TypeError(
+                    f"CsrMatrix: expected a dense tensor as {name}, got {kind_of(tensor)}"
+                )
+        try:
+            rows, columns = map(operator.index, shape)
+        except (TypeError, ValueError):
+            raise TypeError(f"CsrMatrix: expected two integers as shape, got {shape!r}") from None
+        self._storage = Storage(crow_indices, col_indices, values, rows, columns)
+        self._is_transposed = self._is_conjugated = False
+
+    @classmethod
+    def from_torch(cls, matrix: Tensor) -> "CsrMatrix":
+        """From a two-dimensional sparse tensor in CSR, CSC or COO layout."""
+        layouts = (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo)
+        if not isinstance(matrix, Tensor) or matrix.layout not in layouts:
+            raise TypeError(f"CsrMatrix: expected a CSR, CSC or COO tensor, got {kind_of(matrix)}")
+        if matrix.dim() != 2 or matrix.dense_dim() != 0:
+            raise RuntimeError(
+                f"CsrMatrix: expected just two sparse dimensions, got shape {[*matrix.shape]}"
+            )
+        csr = matrix.to_sparse_csr()
+        return cls(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape)
+
+    @classmethod
+    def from_scipy(
+        cls,
+        matrix: "sparray | spmatrix",
+        *,
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+    ) -> "CsrMatrix":
+        """From any SciPy sparse format. Without a dtype, integers and booleans become float64."""
+        if not hasattr(matrix, "tocsr"):
+            raise TypeError(f"CsrMatrix: expected a SciPy sparse matrix, got {kind_of(matrix)}")
+        csr = matrix.tocsr()
+        indptr, indices, values = (
+            torch.tensor(each, device=device)
+            for each in (csr.indptr, csr.indices[: csr.nnz], csr.data[: csr.nnz])
+        )
+        if values.is_complex() and dtype and not dtype.is_complex:
+            raise RuntimeError(
+                f"CsrMatrix: {dtype} would drop the imaginary parts of {values.dtype}"
+            )
+        is_inexact = values.is_floating_point() or values.is_complex()
+        return cls(
+            indptr,
+            indices,
+            values.to(dtype or (values.dtype if is_inexact else torch.float64)),
+            csr.shape,
+        )
+
+    @property
+    def shape(self) -> torch.Size:
+        sides = [self._storage.rows, self._storage.columns]
+        return torch.Size(sides[::-1] if self._is_transposed else sides)
+
+    @property
+    def nnz(self) -> int:
+        return self._storage.values.shape[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._storage.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._storage.values.device
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds, with its transpose, apart from what ``backend="cusparse"`` adds."""
+        return self._storage.nbytes()
+
+    @property
+    def T(self) -> "CsrMatrix":
+        """A view: it shares the values, and sees their updates."""
+        return _view(self, not self._is_transposed, self._is_conjugated)
+
+    @property
+    def H(self) -> "CsrMatrix":
+        """The conjugate transpose, as a view."""
+        return _view(self, not self._is_transposed, not self._is_conjugated)
+
+    def prepare(self, transpose: bool = False) -> "CsrMatrix":
+        """Builds now what the first product would. Graph capture and ``fullgraph=True`` need that.
+
+        ``transpose=True`` includes the products of ``T`` and ``H``, and the dense side's gradient.
+        """
+        if (transpose or self._is_transposed) and self._storage.transpose is None:
+            build = self._storage.prepare_transpose
+            (torch.compiler.disable(build) if is_dynamo_compiling() else build)()
+        return self
+
+    def update_values_(self, values: Tensor) -> "CsrMatrix":
+        """Copies in new values, in the order of the first, for the matrix and all its views."""
+        update = self._storage.update_values
+        (torch.compiler.disable(update) if is_dynamo_compiling() else update)(values)
+        return self
+
+    # Dynamo breaks its graph at these. With a __torch_function__ it would not, but it would then
+    # trace a @ x as x @ a.
+    def __matmul__(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor):
+            return NotImplemented
+        return (spmv if x.dim() == 1 else spmm)(self, x)
+
+    def __rmatmul__(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor):
+            return NotImplemented
+        if x.dim() < 2:
+            return spmv(self.T, x)
+        return torch.unflatten(spmm(self.T, x.flatten(0, -2).t()).t(), 0, x.shape[:-1])
+
+    def __repr__(self) -> str:
+        sizes = f"shape={[*self.shape]}, nnz={self.nnz}"
+        return f"CsrMatrix({sizes}, dtype={self.dtype}, device='{self.device}')"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """As plain CSR, since the analysed form may differ in another release."""
+        storage = self._storage
+        rows, columns = storage.coordinates()
+        shape = (storage.rows, storage.columns)
+        arrays = (row_starts(rows, storage.rows), columns, storage.values.detach())
+        view = {"_is_transposed": self._is_transposed, "_is_conjugated": self._is_conjugated}
+        return type(self), (*arrays, shape), view
+
+
+def spmv(
+    a: CsrMatrix | Tensor,
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    alpha: complex = 1.0,
+    beta: complex = 1.0,
+    backend: Backend = "auto",
+    out: Tensor | None = None,
+) -> Tensor:
+    """``alpha * a @ x + beta * y`` for a vector x, computed in fp32 or wider and rounded once.
+
+    Args:
+        a: A ``CsrMatrix``. A sparse tensor works too, but is analysed at every call.
+        x: With a's dtype and any strides.
+        y: With the result's shape. It is not read if ``beta`` is 0.
+        alpha: A number, which may be complex if a is.
+        beta: The same.
+        backend: ``"native"``, which ``"auto"`` picks, gives the same bits on every run.
+            ``"cusparse"`` need not.
+        out: Receives the result and is returned. It may be y, or share memory with any input.
+    """
+    return _multiply("spmv", a, x, y, alpha, beta, backend, out)
+
+
+def spmm(
+    a: CsrMatrix | Tensor,
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    alpha: complex = 1.0,
+    beta: complex = 1.0,
+    backend: Backend = "auto",
+    out: Tensor | None = None,
+) -> Tensor:
+    """``spmv`` for a dense matrix x. One that is not row-major is copied first."""
+    return _multiply("spmm", a, x, y, alpha, beta, backend, out)
+
+
+_FAST_PATHS = {
+    "spmv": (_ops.try_spmv, _ops.try_spmv_out),
+    "spmm": (_ops.try_spmm, _ops.try_spmm_out),
+}
+
+
+def _multiply(
+    name: str,
+    a: CsrMatrix | Tensor,
+    x: Tensor,
+    y: Tensor | None,
+    alpha: complex,
+    beta: complex,
+    backend: Backend,
+    out: Tensor | None,
+) -> Tensor:
+    if not isinstance(a, CsrMatrix):
+        if not isinstance(a, Tensor) or a.layout is torch.strided:
+            raise TypeError(
+                f"{name}: expected a CsrMatrix or a sparse tensor as a, got {kind_of(a)}"
+            )
+        a = CsrMatrix.from_torch(a)
+    needs_transpose = a._is_transposed or (
+        isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+    )
+    storage = a.prepare(needs_transpose)._storage
+    matrix = (
+        storage.values,
+        storage.pattern,
+        storage.rows,
+        storage.columns,
+        storage.traits,
+    )
+    transpose = storage.transpose if needs_transpose and storage.transpose else (None, None, 0)
+    rest = (*matrix, *transpose, a._is_transposed, a._is_conjugated, backend)
+    outs = () if out is None else (out,)
+    if not is_dynamo_compiling():
+        result = _FAST_PATHS[name][len(outs)](*outs, x, y, alpha, beta, *rest)
+        if result is not None:
+            return result
+    op = getattr(torch.ops.torch_ops, name if out is None else f"{name}_out").default
+    returned: Tensor = op(*outs, x, y, plain_number(alpha), plain_number(beta), *rest)
+    return returned if out is None else out
+
+
+def _view(matrix: CsrMatrix, is_transposed: bool, is_conjugated: bool) -> CsrMatrix:
+    view = object.__new__(CsrMatrix)
+    view._storage = matrix._storage
+    view._is_transposed, view._is_conjugated = is_transposed, is_conjugated
+    return view

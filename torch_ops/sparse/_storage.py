@@ -1,0 +1,145 @@
+"""What a CsrMatrix shares with its transposed views."""
+
+import threading
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_ops import _ops
+
+_DTYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+)
+_TRANSPOSING = threading.Lock()
+
+
+class Transpose(NamedTuple):
+    values: Tensor
+    pattern: Tensor
+    traits: int
+
+
+class Storage:
+    """The values stay at one address for good, so a captured graph sees every update."""
+
+    def __init__(
+        self, crow_indices: Tensor, col_indices: Tensor, values: Tensor, rows: int, columns: int
+    ) -> None:
+        _check_values(values, col_indices)
+        if obstacle := _obstacle_to_analysis(values):
+            raise RuntimeError(
+                f"CsrMatrix: building one reads its data, so do it before {obstacle}"
+            )
+        self.rows, self.columns = rows, columns
+        self.transpose: Transpose | None = None
+        self._transposed_order: Tensor | None = None
+        self._has_captured_update = False
+        # Whatever mode the caller is in, the matrix may be trained through later.
+        with torch.inference_mode(False), torch.enable_grad():
+            self.values = values.clone(memory_format=torch.contiguous_format)
+            self.pattern, self.traits = self._analyse(crow_indices, col_indices, rows, columns)
+
+    def coordinates(self) -> tuple[Tensor, Tensor]:
+        return _ops.decode_pattern(self.pattern, self.rows, self.columns, len(self.values))
+
+    def nbytes(self) -> int:
+        kept = [self.values, self.pattern, *(self.transpose or ())[:2], self._transposed_order]
+        return sum(each.nbytes for each in kept if each is not None)
+
+    def prepare_transpose(self) -> None:
+        with _TRANSPOSING, torch.inference_mode(False):
+            if self.transpose is not None:
+                return
+            obstacle = _obstacle_to_analysis(self.values)
+            if self._has_captured_update:  # Its replays would leave the transpose stale.
+                obstacle = "capturing update_values_"
+            if obstacle:
+                raise RuntimeError(
+                    "CsrMatrix: a transposed product or x's gradient needs the transposed pattern. "
+                    f"Call prepare(transpose=True) before {obstacle}."
+                )
+            rows, columns = self.coordinates()
+            columns, order = columns.sort(stable=True)
+            starts = row_starts(columns, self.columns)
+            values = self.values.detach()[order]
+            self.transpose = Transpose(
+                values, *self._analyse(starts, rows[order], self.columns, self.rows)
+            )
+
+    def update_values(self, values: Tensor) -> None:
+        if not isinstance(values, Tensor) or values.layout is not torch.strided:
+            raise TypeError(f"update_values_: expected a dense tensor, got {kind_of(values)}")
+        expected, got = (f"{[*v.shape]} {v.dtype} on {v.device}" for v in (self.values, values))
+        if got != expected:
+            raise RuntimeError(
+                f"update_values_: expected values like the old, {expected}, got {got}"
+            )
+        with _TRANSPOSING, torch.inference_mode(False), torch.enable_grad():
+            self._has_captured_update |= _is_capturing(values)
+            order = self._order_of_transpose() if self.transpose else None
+            self.values = self.values.detach().copy_(values)
+            if self.transpose and order is not None:
+                torch.index_select(self.values.detach(), 0, order, out=self.transpose.values)
+
+    def _order_of_transpose(self) -> Tensor:
+        """As large as the indices, so only a matrix whose values change pays for keeping it."""
+        if self._transposed_order is not None:
+            return self._transposed_order
+        order = self.coordinates()[1].argsort(stable=True).int()
+        if not _is_capturing(order):  # There it would be filled only by a replay.
+            self._transposed_order = order
+        return order
+
+    def _analyse(
+        self, starts: Tensor, indices: Tensor, rows: int, columns: int
+    ) -> tuple[Tensor, int]:
+        """It comes last, since it synchronises: then every stream may use the result."""
+        pattern, traits = _ops.analyse_csr(starts, indices, rows, columns)
+        if pattern.is_cuda:
+            weakref.finalize(self, _ops.release_cusparse, pattern).atexit = False
+        return pattern, traits
+
+
+def row_starts(sorted_rows: Tensor, rows: int) -> Tensor:
+    every_row = torch.arange(rows + 1, dtype=sorted_rows.dtype, device=sorted_rows.device)
+    return torch.searchsorted(sorted_rows, every_row, out_int32=len(sorted_rows) < 2**31)
+
+
+def kind_of(value: object) -> str:
+    return (
+        f"a tensor with layout {value.layout}"
+        if isinstance(value, Tensor)
+        else type(value).__name__
+    )
+
+
+def _obstacle_to_analysis(values: Tensor) -> str | None:
+    if _is_capturing(values):
+        return "the capture"
+    if torch.compiler.is_exporting():
+        return "torch.export"
+    is_transformed = torch._C._functorch.is_gradtrackingtensor(values.detach())
+    return "torch.func's transform" if is_transformed else None
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    if not tensor.is_cuda:
+        return False
+    with torch.cuda.device(tensor.device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _check_values(values: Tensor, col_indices: Tensor) -> None:
+    if values.dtype not in _DTYPES:
+        names = ", ".join(str(each).removeprefix("torch.") for each in _DTYPES)
+        raise RuntimeError(f"CsrMatrix: expected values in one of {names}, got {values.dtype}")
+    if values.shape != col_indices.shape:
+        shapes = f"{[*values.shape]} and {[*col_indices.shape]}"
+        raise RuntimeError(f"CsrMatrix: expected values and col_indices of one shape, got {shapes}")
+    if values.device != col_indices.device:
+        raise RuntimeError(
+            f"CsrMatrix: expected col_indices on {values.device}, got {col_indices.device}"
+        )
