@@ -41,7 +41,7 @@ sanitize: build
 lint: build
 	@$(call using,$(LINT_NEEDS)) ruff check && ruff format --check && "$$python" -m mypy && \
 	  clang-format --dry-run --Werror $(NATIVE_SOURCES) && \
-	  printf '%s\n' $(filter %.cpp,$(NATIVE_SOURCES)) | \
+	  grep -oP '"file": "\K.*\.(cpp|cxx)(?=")' build/cmake/compile_commands.json | \
 	    xargs -P "$$(nproc)" -n 1 clang-tidy --quiet -p build/cmake
 
 format:

@@ -29,6 +29,15 @@ endif()
 add_python_module(_ops ${sources})
 target_include_directories(_ops SYSTEM PRIVATE ${TORCH_OPS_TORCH_DIR}/include
                            ${TORCH_OPS_TORCH_DIR}/include/torch/csrc/api/include)
+# Most of a file's time goes into PyTorch's headers, so the files of one layer compile as one.
+set_target_properties(_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  if(source MATCHES "_auto(grad|cast)\\.cpp$")
+    set_property(SOURCE ${source} PROPERTY UNITY_GROUP differentiation)
+  elseif(NOT source MATCHES "(_cuda|/bindings)\\.cpp$")
+    set_property(SOURCE ${source} PROPERTY UNITY_GROUP operators)
+  endif()
+endforeach()
 target_link_directories(_ops PRIVATE ${TORCH_OPS_TORCH_DIR}/lib)
 target_link_libraries(_ops PRIVATE ${torch_libraries})
 target_compile_definitions(_ops PRIVATE AT_PER_OPERATOR_HEADERS

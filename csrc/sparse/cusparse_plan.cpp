@@ -161,8 +161,8 @@ class Plan final : public CusparsePlan {
 
   ValueType type_;
   Owned<cusparseSpMatDescr_t, cusparseDestroySpMat> matrix_;
-  typename Kind::Dense x_;
-  typename Kind::Dense out_;
+  Kind::Dense x_;
+  Kind::Dense out_;
   std::size_t buffer_bytes_ = 0;
 };
 
