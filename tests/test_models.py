@@ -209,3 +209,24 @@ def test_the_batch_invariant_report_names_attention_and_norms():
     assert "model.layers.*.self_attn (2): linear_multi(q_proj, k_proj, v_proj)" in report
     assert "model.layers.*.self_attn (2): attention" in report
     assert "model.layers.*.input_layernorm (2): a norm" in report
+
+
+def test_a_forward_that_transformers_decorates_is_fused_and_stays_decorated():
+    deprecate_kwarg = pytest.importorskip("transformers.utils.deprecation").deprecate_kwarg
+
+    class Pair(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k = torch.nn.Linear(8, 8), torch.nn.Linear(8, 4)
+
+        @deprecate_kwarg("oldest", "999.0", new_name="old")
+        @deprecate_kwarg("old", "999.0", new_name="x")
+        def forward(self, x):
+            return self.q(x), self.k(x)
+
+    pair, x = Pair(), torch.randn(3, 8)
+    expected = pair(x)
+    nn.accelerate(pair)
+    assert our_calls(lambda: pair(x)) == {"linear_multi": 1}
+    with pytest.warns(FutureWarning, match="deprecated"):
+        torch.testing.assert_close(pair(oldest=x), expected)

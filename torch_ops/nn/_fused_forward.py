@@ -12,7 +12,7 @@ import functools
 import linecache
 import warnings
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any, SupportsIndex
 
 import torch
@@ -24,6 +24,8 @@ from torch_ops.nn._fusion_sites import Sites
 
 # Their metaclasses and __init_subclass__ hooks do not mind a second class of the same name.
 _KNOWN_PACKAGES = ("abc", "builtins", "torch", "transformers", "typing")
+# Hugging Face's decorators only prepare a call and pass it on.
+_WRAPPING_PACKAGES = ("kernels", "transformers")
 _CALLS = "_torch_ops_calls"
 _RESULTS = "_torch_ops_results"
 
@@ -45,8 +47,6 @@ def original_class(module: Module) -> type[Module]:
 
 def fuse(base: type[Module], layers: frozenset[str], children: frozenset[str]) -> Fusion:
     """``layers`` names the children that are our ``Linear``."""
-    if not isinstance(base.forward, FunctionType) or hasattr(base.forward, "__wrapped__"):
-        raise CannotFuse("its forward is decorated")
     for owner in (*base.__mro__, type(base)):
         is_known = owner.__module__.partition(".")[0] in _KNOWN_PACKAGES
         if (owner is type(base) or "__init_subclass__" in vars(owner)) and not is_known:
@@ -58,19 +58,21 @@ def fuse(base: type[Module], layers: frozenset[str], children: frozenset[str]) -
 def _fuse(
     base: type[Module], original: FunctionType, layers: frozenset[str], children: frozenset[str]
 ) -> Fusion:
-    file, definition = _parse(original)
+    *wrappers, body = _unwrap(original)
+    file, definition = _parse(body)
     sites = Sites(definition, layers, children)
     if not (sites.siblings or sites.gatings):
         return Fusion(sites, None)
     _Rewriter(sites).generic_visit(definition)
     definition.args.kwonlyargs.append(ast.arg(_CALLS))
     definition.args.kw_defaults.append(None)
-    code = _compile(ast.fix_missing_locations(file), original.__code__)
+    code = _compile(ast.fix_missing_locations(file), body.__code__)
     assert code is not None
-    fused = FunctionType(
-        code, original.__globals__, None, original.__defaults__, original.__closure__
-    )
-    fused.__kwdefaults__ = (original.__kwdefaults__ or {}) | {_CALLS: _fused_calls}
+    fused = FunctionType(code, body.__globals__, None, body.__defaults__, body.__closure__)
+    fused.__kwdefaults__ = (body.__kwdefaults__ or {}) | {_CALLS: _fused_calls}
+    functools.update_wrapper(fused, body)
+    for wrapper in reversed(wrappers):
+        fused = _rewrap(wrapper, fused)
 
     def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         # A traced graph is fused by the compiler, and somebody may have patched the class since.
@@ -107,6 +109,40 @@ def blank_instance(base: type[Module], layers: frozenset[str], children: frozens
     except CannotFuse:
         chosen = base
     return chosen.__new__(chosen)
+
+
+def _unwrap(function: object) -> list[FunctionType]:
+    """From the outermost wrapper to the body."""
+    if isinstance(function, FunctionType):
+        if not hasattr(function, "__wrapped__"):
+            return [function]
+        package = function.__globals__.get("__name__", "").partition(".")[0]
+        if package in _WRAPPING_PACKAGES and any(
+            _holds_wrapped(cell, function) for cell in function.__closure__ or ()
+        ):
+            return [function, *_unwrap(function.__wrapped__)]
+    raise CannotFuse("its forward is decorated")
+
+
+def _holds_wrapped(cell: CellType, wrapper: FunctionType) -> bool:
+    try:
+        return cell.cell_contents is vars(wrapper)["__wrapped__"]
+    except ValueError:  # The cell is empty.
+        return False
+
+
+def _rewrap(wrapper: FunctionType, inner: FunctionType) -> FunctionType:
+    """A copy of the wrapper that calls ``inner`` in place of what it wrapped."""
+    cells = (
+        CellType(inner) if _holds_wrapped(cell, wrapper) else cell
+        for cell in wrapper.__closure__ or ()
+    )
+    copy = FunctionType(
+        wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, (*cells,)
+    )
+    copy.__kwdefaults__ = wrapper.__kwdefaults__
+    functools.update_wrapper(copy, wrapper)
+    return copy
 
 
 def _parse(function: FunctionType) -> tuple[ast.Module, ast.FunctionDef]:
