@@ -1,5 +1,7 @@
 """Sparse patterns aimed at the tiles' edges, and SciPy's answer for them."""
 
+import functools
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -59,6 +61,17 @@ def make_pattern(name, dtype, repeats=False):
     indices = np.concatenate([np.zeros(0, np.int64), *rows])
     values = ternary_array(rng, len(indices), dtype.is_complex)
     return scipy.sparse.csr_array((values, indices, starts), (len(lengths), columns))
+
+
+@functools.cache
+def popular_pattern():
+    """Just large enough for a table of popular columns, which have half of its entries."""
+    rng, entries, columns = np.random.default_rng(0), 2**23 + 5, 1_000_003
+    starts = np.cumsum([0, *rng.zipf(1.7, 500_000).clip(max=20_000) - 1])
+    starts = np.append(starts[starts < entries], entries)
+    indices = (rng.random(entries) ** 7 * columns).astype(np.int64) * 7919 % columns
+    arrays = (ternary_array(rng, entries, False), indices, starts)
+    return scipy.sparse.csr_array(arrays, (len(starts) - 1, columns))
 
 
 def to_numpy(tensor):

@@ -22,6 +22,7 @@ from tests.sparse_oracle import (
     assert_product_exact,
     dense,
     load,
+    popular_pattern,
     to_numpy,
 )
 from torch_ops.sparse import CsrMatrix, spmm, spmv
@@ -224,7 +225,21 @@ def test_a_scattered_matrix_of_many_waves():
     arrays = (rng.integers(-1, 2, starts[-1]), rng.integers(side, size=starts[-1]), starts)
     reference = scipy.sparse.csr_array(arrays, (side, side))
     a = CsrMatrix.from_scipy(reference, dtype=torch.float32, device="cuda")
-    assert_product_exact(a, reference, dense((side,), a))
+    x = dense((side,), a)
+    assert_product_exact(a, reference, x)
+    assert "scattered_spmv" in launched_kernels(lambda: a @ x)[0], "no column is popular"
+
+
+@pytest.mark.gpu
+def test_a_graph_with_popular_columns(value_dtype):
+    reference = popular_pattern()
+    a = CsrMatrix.from_scipy(reference, dtype=value_dtype, device="cuda")
+    x, y = dense((a.shape[1], 3), a), dense((a.shape[0],), a)
+    assert_product_exact(a, reference, x[:, 1], y)
+    assert_product_exact(a, reference, x)
+    assert_product_exact(a.T, reference.T, y)
+    uses_table = "gather_popular" in launched_kernels(lambda: a @ x[:, 1])[0]
+    assert uses_table == (value_dtype != torch.complex128)
 
 
 @pytest.mark.gpu
@@ -237,7 +252,7 @@ def test_the_chosen_back_end_runs():
     for names, expected in [
         (kernels("even rows", ()), ["::spmv_kernel"]),
         (kernels("wide columns", ()), ["scattered_spmv_kernel"]),
-        (kernels("power law", (), backend="native"), ["spmv_kernel", "close_rows_kernel"]),
+        (kernels("power law", (), backend="native"), ["spmv_kernel", "close_vector_rows"]),
         (kernels("even rows", (8,)), ["spmm_kernel<float, 4>"]),
         (kernels("even rows", (7,)), ["spmm_kernel<float, 1>"]),
         (kernels("even rows", (), repeats=True, backend="cusparse"), ["spmv_kernel"]),

@@ -38,7 +38,7 @@ try_spmv_out: Callable[..., Tensor | None]
 try_spmm_out: Callable[..., Tensor | None]
 
 def analyse_csr(
-    crow_indices: Tensor, col_indices: Tensor, rows: int, columns: int, /
+    crow_indices: Tensor, col_indices: Tensor, rows: int, columns: int, value_bytes: int, /
 ) -> tuple[Tensor, int]: ...
 def decode_pattern(
     pattern: Tensor, rows: int, columns: int, entries: int, /

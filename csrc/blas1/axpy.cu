@@ -107,8 +107,8 @@ void launch_flat(const Operands<T, kHasY>& operands, std::int64_t count, cudaStr
       is_pack_aligned(operands.x - lead) && (!kHasY || is_pack_aligned(operands.y - lead));
   const std::int64_t blocks = ceil_div(range.end - range.origin, kThreads * kPackWidth<T>) + 1;
   runtime::launch_early(
-      aligned ? flat_axpy_kernel<T, kHasY, true> : flat_axpy_kernel<T, kHasY, false>, blocks,
-      kThreads, stream, operands, range, {blocks, 1 + kHasY, stream});
+      aligned ? flat_axpy_kernel<T, kHasY, true> : flat_axpy_kernel<T, kHasY, false>,
+      {blocks, kThreads}, stream, operands, range, {blocks, 1 + kHasY, stream});
 }
 
 template <class T, bool kHasY>
@@ -116,8 +116,9 @@ void launch(const Axpy& axpy, const ElementLoop& loop, cudaStream_t stream) {
   const Operands<T, kHasY> operands{static_cast<const T*>(axpy.x), static_cast<const T*>(axpy.y),
                                     static_cast<T*>(axpy.out), axpy.a};
   const auto launch_strided = [&](auto kernel, const ElementLoop& steps) {
-    runtime::launch_early(kernel, ceil_div(steps.count, kStridedThreads * kStridedSteps),
-                          kStridedThreads, stream, operands, steps);
+    runtime::launch_early(kernel,
+                          {ceil_div(steps.count, kStridedThreads * kStridedSteps), kStridedThreads},
+                          stream, operands, steps);
   };
   if (loop.is_flat()) {
     launch_flat(operands, loop.count, stream);

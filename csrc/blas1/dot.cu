@@ -122,10 +122,11 @@ void launch(const Dot& dot, SumOf<T>* partials, cudaStream_t stream) {
                  : partial_dot_kernel<T, Access::kMisaligned>;
   }
   const Partition partition(dot);
-  runtime::launch_early(kernel, partition.blocks, kThreads, stream, dot, partition, partials,
+  runtime::launch_early(kernel, {partition.blocks, kThreads}, stream, dot, partition, partials,
                         {partition.blocks, 2, stream});
   if (partition.blocks == 1) return;
-  runtime::launch_early(finish_dot_kernel<T>, 1, kThreads, stream, dot, partials, partition.blocks);
+  runtime::launch_early(finish_dot_kernel<T>, {1, kThreads}, stream, dot, partials,
+                        partition.blocks);
 }
 
 }  // namespace

@@ -7,10 +7,12 @@ namespace torch_ops::sparse {
 namespace {
 
 // Of the arrays in a Pattern's order, and of its end.
-std::array<std::int64_t, 5> byte_offsets(const Shape& shape) {
-  const std::array sizes{(shape.tiles() + 1) * std::int64_t{sizeof(TileStart)},
-                         2 * (shape.rows + 1), 2 * shape.entries, 2 * shape.entries};
-  std::array<std::int64_t, 5> offsets{};
+std::array<std::int64_t, 6> byte_offsets(const Shape& shape) {
+  const std::array sizes{
+      (shape.tiles() + 1) * std::int64_t{sizeof(TileStart)},
+      std::int64_t{shape.may_have_popular_columns() ? 4 * kMaxPopularColumns : 0},
+      2 * (shape.rows + 1), 2 * shape.entries, 2 * shape.entries};
+  std::array<std::int64_t, 6> offsets{};
   for (std::size_t i = 0; i < sizes.size(); ++i)
     offsets[i + 1] = offsets[i] + round_up(sizes[i], 16);
   return offsets;
@@ -42,7 +44,12 @@ Pattern Pattern::at(const void* memory, const Shape& shape) {
   auto* first = static_cast<std::byte*>(const_cast<void*>(memory));
   const std::array offsets = byte_offsets(shape);
   const auto array = [&](int i) { return reinterpret_cast<std::uint16_t*>(first + offsets.at(i)); };
-  return {shape, reinterpret_cast<TileStart*>(first), array(1), array(2), array(3)};
+  return {shape,
+          reinterpret_cast<TileStart*>(first),
+          reinterpret_cast<std::int32_t*>(array(1)),
+          array(2),
+          array(3),
+          array(4)};
 }
 
 Findings analyse_on_cpu(const Csr& csr, const Pattern& pattern) {

@@ -32,7 +32,7 @@ void for_each_run(const Tensor& pattern, const sparse::Shape& shape, std::int64_
 }
 
 // In double precision, since a row's terms are added one after another.
-Tensor unrounded_result(const SparseCall& call) {
+Tensor unrounded_product(const SparseCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const SparseOperand a = call.operand();
   const Tensor x = as_columns(call.x);
@@ -49,12 +49,12 @@ Tensor unrounded_result(const SparseCall& call) {
 
 Tensor product_cpu(const SparseCall& call) {
   Tensor out = product_meta(call);
-  return out.copy_(unrounded_result(call));
+  return out.copy_(unrounded_product(call));
 }
 
 void product_out_cpu(const SparseCall& call, const Tensor& out) {
   call.check(&out);
-  out.copy_(unrounded_result(call));
+  out.copy_(unrounded_product(call));
 }
 
 Tensor sampled_cpu(const SampledCall& call) {

@@ -18,7 +18,8 @@ sparse::Pattern view_pattern(const char* op, const Tensor& pattern, const sparse
 
 // Returns the pattern, and its traits. It raises for bad indices, and synchronises.
 std::pair<Tensor, std::int64_t> analyse_csr(const Tensor& crow_indices, const Tensor& col_indices,
-                                            std::int64_t rows, std::int64_t columns);
+                                            std::int64_t rows, std::int64_t columns,
+                                            int value_bytes);
 
 // Each entry's row and column, in int32.
 std::pair<Tensor, Tensor> decode_pattern(const Tensor& pattern, std::int64_t rows,

@@ -26,7 +26,7 @@ sparse::DenseRows<const void> lower(const Tensor& dense) {
   return {dense.const_data_ptr(), dense.stride(0)};
 }
 
-void fill(const SparseCall& call, const Tensor& out) {
+void multiply_into(const SparseCall& call, const Tensor& out) {
   if (out.numel() == 0) return;
   const c10::cuda::CUDAGuard device(out.device());
   const SparseOperand a = call.operand();
@@ -58,7 +58,7 @@ Tensor product_cuda(const SparseCall& call) {
   const at::SymDimVector shape = call.check();
   Tensor out = at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(shape), call.x.scalar_type(),
                                       call.x.device(), std::nullopt);
-  fill(call, out);
+  multiply_into(call, out);
   return out;
 }
 
@@ -68,7 +68,7 @@ void product_out_cuda(const SparseCall& call, const Tensor& out) {
       (call.reads_y() && overlaps_partly(*call.y, out))) {
     out.copy_(product_cuda(call));
   } else {
-    fill(call, out);
+    multiply_into(call, out);
   }
 }
 

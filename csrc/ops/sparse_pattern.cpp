@@ -23,20 +23,31 @@ Tensor checked_indices(const char* name, const Tensor& indices) {
   return indices.resolve_neg().contiguous();
 }
 
-sparse::Indices lower(const Tensor& indices) {
+sparse::Indices as_indices(const Tensor& indices) {
   return {indices.const_data_ptr(), indices.scalar_type() == at::kLong};
 }
 
-Findings analyse(const sparse::Csr& csr, const Tensor& memory) {
+Findings analyse(const sparse::Csr& csr, const Tensor& memory, [[maybe_unused]] int value_bytes) {
   const auto pattern = sparse::Pattern::at(memory.mutable_data_ptr(), csr.shape);
   if (memory.is_cpu()) return analyse_on_cpu(csr, pattern);
 #ifdef TORCH_OPS_WITH_CUDA
   if (memory.is_cuda()) {
     const c10::cuda::CUDAGuard device(memory.device());
     const Tensor findings = at::empty({sizeof(Findings)}, memory.options());
-    launch_analysis(csr, pattern, static_cast<Findings*>(findings.mutable_data_ptr()),
-                    c10::cuda::getCurrentCUDAStream());
-    return *static_cast<const Findings*>(findings.cpu().const_data_ptr());
+    auto* on_device = static_cast<Findings*>(findings.mutable_data_ptr());
+    const auto read = [&] {
+      return *static_cast<const Findings*>(findings.cpu().const_data_ptr());
+    };
+    launch_analysis(csr, pattern, on_device, c10::cuda::getCurrentCUDAStream());
+    const Findings first = read();
+    if (first.first_bad_column != Findings::kNowhere || !first.traits(csr.shape).is_scattered ||
+        !csr.shape.may_have_popular_columns()) {
+      return first;
+    }
+    const Tensor workspace = at::empty({sparse::kPopularityWorkspaceBytes}, memory.options());
+    launch_popularity_analysis(pattern, value_bytes, on_device, workspace.mutable_data_ptr(),
+                               c10::cuda::getCurrentCUDAStream());
+    return read();
   }
 #endif
   TORCH_CHECK(false, "CsrMatrix: this build has no kernels for the device ", memory.device());
@@ -70,7 +81,8 @@ sparse::Pattern view_pattern(const char* op, const Tensor& pattern, const sparse
 }
 
 std::pair<Tensor, std::int64_t> analyse_csr(const Tensor& crow_indices, const Tensor& col_indices,
-                                            std::int64_t rows, std::int64_t columns) {
+                                            std::int64_t rows, std::int64_t columns,
+                                            int value_bytes) {
   TORCH_CHECK(std::min(rows, columns) >= 0 && std::max(rows, columns) <= sparse::kMaxSide,
               "CsrMatrix: expected a shape with sides from 0 to 2^31 - 1, got [", rows, ", ",
               columns, "]");
@@ -83,7 +95,8 @@ std::pair<Tensor, std::int64_t> analyse_csr(const Tensor& crow_indices, const Te
 
   const sparse::Shape shape{rows, columns, indices.size(0)};
   Tensor pattern = at::empty({sparse::Pattern::bytes(shape)}, indices.options().dtype(at::kByte));
-  const Findings findings = analyse({shape, lower(starts), lower(indices)}, pattern);
+  const Findings findings =
+      analyse({shape, as_indices(starts), as_indices(indices)}, pattern, value_bytes);
   if (findings.first_bad_row_start != Findings::kNowhere) {
     refuse_row_start(starts, static_cast<std::int64_t>(findings.first_bad_row_start), shape);
   }

@@ -32,6 +32,12 @@ int current_device() {
   return device;
 }
 
+int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()), "read a device's attribute");
+  return value;
+}
+
 int partition_sm_count(cudaStream_t stream) {
   CUgreenCtx partition = nullptr;
   check(driver().stream_get_green_ctx(stream, &partition), "find the stream's green context");

@@ -26,18 +26,33 @@ bool can_wait_for_previous_kernel(const void* kernel) {
 
 }  // namespace
 
-void launch_early_untyped(const void* kernel, std::int64_t blocks, int threads, cudaStream_t stream,
+std::size_t allow_all_shared_memory_untyped(const void* kernel) {
+  const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "allow a kernel more shared memory");
+  return bytes;
+}
+
+void launch_early_untyped(const void* kernel, const Grid& grid, cudaStream_t stream,
                           void** arguments) {
-  require(blocks <= std::numeric_limits<int>::max(), "a grid cannot have ", blocks, " blocks");
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = dim3(blocks),
-                                  .blockDim = dim3(threads),
-                                  .dynamicSmemBytes = 0,
+  require(grid.blocks <= std::numeric_limits<int>::max(), "a grid cannot have ", grid.blocks,
+          " blocks");
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (can_wait_for_previous_kernel(kernel)) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.shared_percent >= 0) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = grid.shared_percent;
+  }
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+                                  .blockDim = grid.threads,
+                                  .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = stream,
-                                  .attrs = &early,
-                                  .numAttrs = can_wait_for_previous_kernel(kernel) ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 

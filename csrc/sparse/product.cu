@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "sparse/close_rows.cuh"
 #include "sparse/scattered_spmv.cuh"
 #include "sparse/spmm.cuh"
 #include "sparse/spmv.cuh"
@@ -12,35 +13,6 @@
 
 namespace torch_ops::sparse {
 namespace {
-
-constexpr int kClosingWarps = 8;
-
-// A warp for each tile. `lanes` of it lie along the columns, and the rest along the row's pieces.
-template <class T>
-__global__ __launch_bounds__(32 * kClosingWarps) void close_rows_kernel(
-    const __grid_constant__ Operands<T> operands, int lanes, unsigned slabs) {
-  using Sum = ValueSum<T>;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  const std::int64_t index = std::int64_t{blockIdx.x / slabs} * kClosingWarps + threadIdx.x / 32;
-  if (index >= operands.pattern.shape.tiles()) return;
-  const Tile tile = operands.pattern.tile(index);
-  if (!tile.closes_row()) return;
-
-  const int lane = threadIdx.x % 32;
-  const std::int64_t column = std::int64_t{blockIdx.x % slabs} * lanes + lane % lanes;
-  Sum sum{};
-  if (column < operands.width) {
-#pragma unroll 8
-    for (int back = lane / lanes; back <= tile.start.tiles_into_row; back += 32 / lanes) {
-      sum += operands.partial(index - back, /*is_open=*/back > 0)[column];
-    }
-  }
-  sum = warp_sum(sum, 32, lanes);
-  if (lane < lanes && column < operands.width) {
-    operands.store_row(tile.start.row, column, Pack<Sum, 1>{sum});
-  }
-}
 
 int lanes_for(std::int64_t items) {
   return std::bit_ceil<std::uint64_t>(std::min<std::int64_t>(items, 32));
@@ -65,54 +37,83 @@ int part_bits_for(const Shape& shape, std::int64_t slab_bytes) {
 }
 
 template <class T, int kWidth>
-void launch_spmm(const Operands<T>& operands, cudaStream_t stream) {
+void launch_spmm_tiles(const Operands<T>& operands, cudaStream_t stream) {
   const Shape& shape = operands.pattern.shape;
   const unsigned lanes = lanes_for(operands.width / kWidth);
   const SpmmGrid grid{std::countr_zero(lanes), part_bits_for(shape, lanes * kWidth * sizeof(T)),
                       static_cast<unsigned>(shape.tiles())};
   const std::int64_t slabs = ceil_div(operands.width, lanes * kWidth);
-  runtime::launch_early(spmm_kernel<T, kWidth>, slabs * grid.tiles << grid.part_bits, kSpmmThreads,
-                        stream, operands, grid);
+  runtime::launch_early(spmm_kernel<T, kWidth>,
+                        {slabs * grid.tiles << grid.part_bits, kSpmmThreads}, stream, operands,
+                        grid);
 }
 
 template <class T>
-void launch_scattered_spmv(const Operands<T>& operands, cudaStream_t stream) {
-  // Fewer blocks than would fit, for the sake of L1.
-  constexpr int kSharedPercent = sizeof(T) <= 4 ? 14 : 28;
-  runtime::check(
-      cudaFuncSetAttribute(scattered_spmv_kernel<T>, cudaFuncAttributePreferredSharedMemoryCarveout,
-                           kSharedPercent),
-      "set a kernel's share of L1");
+void launch_scattered_spmv(const Operands<T>& operands, PopularX<T> popular, cudaStream_t stream) {
+  const auto kernel = scattered_spmv_kernel<T>;
   const std::int64_t tiles = operands.pattern.shape.tiles();
-  const int block_tiles = tiles >= 32 * runtime::sm_count(stream) ? 2 : 1;
-  runtime::launch_early(scattered_spmv_kernel<T>, ceil_div(tiles, block_tiles), kSpmvThreads,
-                        stream, operands, tiles, block_tiles);
+  const int sms = runtime::sm_count(stream);
+  const auto shared_bytes = [&](int teams) {
+    return teams * sizeof(TeamStorage<T>) + popular.places * sizeof(T);
+  };
+  if (shared_bytes(kMaxTeams<T>) > runtime::allow_all_shared_memory(kernel)) popular.places = 0;
+  if (popular.places > 0) {
+    runtime::launch_early(gather_popular_kernel<T>, {ceil_div(popular.places, 256), 256}, stream,
+                          operands, popular);
+    runtime::launch_early(kernel,
+                          {sms, dim3(kSpmvThreads, kMaxTeams<T>), shared_bytes(kMaxTeams<T>)},
+                          stream, operands, popular, tiles, kMaxTeams<T>);
+    return;
+  }
+  constexpr int kSharedPercent = sizeof(T) <= 4 ? 28 : 42;  // Just what an SM's teams need.
+  const int teams = std::clamp<std::int64_t>(tiles / sms, 1, 4);
+  const int run_tiles = teams * std::clamp<std::int64_t>(tiles / (64 * sms), 1, 4);
+  runtime::launch_early(
+      kernel,
+      {ceil_div(tiles, run_tiles), dim3(kSpmvThreads, teams), shared_bytes(teams), kSharedPercent},
+      stream, operands, popular, tiles, run_tiles);
 }
 
 template <class T>
-void launch(const Operands<T>& operands, Traits traits, cudaStream_t stream) {
+void launch_spmv(const Operands<T>& operands, Traits traits, PopularX<T> popular,
+                 cudaStream_t stream) {
   const std::int64_t tiles = operands.pattern.shape.tiles();
-  if (operands.width == 1 && traits.is_scattered) {
-    launch_scattered_spmv(operands, stream);
-  } else if (operands.width == 1) {
-    runtime::launch_early(spmv_kernel<T>, tiles, kSpmvThreads, stream, operands);
-  } else if (moves_in_packs(operands)) {
-    launch_spmm<T, kPackWidth<T>>(operands, stream);
+  if (traits.is_scattered) {
+    launch_scattered_spmv(operands, popular, stream);
   } else {
-    launch_spmm<T, 1>(operands, stream);
+    runtime::launch_early(spmv_kernel<T>, {tiles, kSpmvThreads}, stream, operands);
+  }
+  if (!traits.has_split_rows) return;
+  runtime::launch_early(close_vector_rows_kernel<T>,
+                        {ceil_div(tiles, 32 * kClosingWarps), 32 * kClosingWarps}, stream,
+                        operands);
+}
+
+template <class T>
+void launch_spmm(const Operands<T>& operands, Traits traits, cudaStream_t stream) {
+  if (moves_in_packs(operands)) {
+    launch_spmm_tiles<T, kPackWidth<T>>(operands, stream);
+  } else {
+    launch_spmm_tiles<T, 1>(operands, stream);
   }
   if (!traits.has_split_rows) return;
   const int lanes = lanes_for(operands.width);
   const std::int64_t slabs = ceil_div(operands.width, lanes);
-  runtime::launch_early(close_rows_kernel<T>, ceil_div(tiles, kClosingWarps) * slabs,
-                        32 * kClosingWarps, stream, operands, lanes, slabs);
+  const std::int64_t blocks = ceil_div(operands.pattern.shape.tiles(), kClosingWarps) * slabs;
+  runtime::launch_early(close_rows_kernel<T>, {blocks, 32 * kClosingWarps}, stream, operands, lanes,
+                        slabs);
+}
+
+// The workspace holds the popular columns' x, and then the split rows' pieces.
+std::size_t popular_bytes(const Product& product) {
+  return product.width == 1 ? product.traits.popular_places * product.type.bytes() : 0;
 }
 
 }  // namespace
 
 std::size_t workspace_bytes(const Product& product) {
-  if (!product.traits.has_split_rows) return 0;
-  return 2 * product.pattern.shape.tiles() * product.width * product.type.of_sums().bytes();
+  const std::int64_t pieces = product.traits.has_split_rows ? 2 * product.pattern.shape.tiles() : 0;
+  return popular_bytes(product) + pieces * product.width * product.type.of_sums().bytes();
 }
 
 void launch_product(const Product& product, void* workspace, cudaStream_t stream) {
@@ -120,7 +121,11 @@ void launch_product(const Product& product, void* workspace, cudaStream_t stream
   require(product.x.stride * product.type.bytes() <= Product::kMaxXStrideBytes,
           "expected the rows of x to be less than 4 GiB apart");
   with_value_type(product.type, [&]<class T>(T) {
-    launch(Operands<T>(product, workspace), product.traits, stream);
+    const Operands<T> operands(product,
+                               static_cast<std::byte*>(workspace) + popular_bytes(product));
+    if (product.width > 1) return launch_spmm(operands, product.traits, stream);
+    launch_spmv(operands, product.traits,
+                {static_cast<T*>(workspace), product.traits.popular_places}, stream);
   });
 }
 

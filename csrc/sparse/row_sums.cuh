@@ -1,4 +1,4 @@
-// How a block of an SpMV kernel goes over its tile's rows: a few lanes for each.
+// How the threads that have a tile in an SpMV kernel go over its rows: a few lanes for each.
 #pragma once
 
 #include "sparse/operands.cuh"
@@ -38,16 +38,17 @@ class RowSums {
     }
   }
 
-  // Stores the rows' sums of `products`, which the block has just written, slot by slot.
+  // Stores the rows' sums of `products`, which the threads have just written, slot by slot.
   //
   // A row far above the average would hold up its warp. If there is one, all threads first add up a
   // run of products each, and such rows take the runs that lie within them.
-  __device__ __forceinline__ void store_sums_of(const Sum* products,
-                                                Sum (&run_sums)[kSpmvThreads]) const {
+  template <class Sync>
+  __device__ __forceinline__ void store_sums_of(const Sum* products, Sum (&run_sums)[kSpmvThreads],
+                                                Sync sync) const {
     constexpr int kRun = kSpmvGathers;
     const int longest_plain = 64 * lanes();
     const int origin = tile_.slots().begin;
-    __syncthreads();
+    sync();
     if (tile_.start.longest_piece > longest_plain) {
       if ((threadIdx.x + 1) * kRun <= tile_.entries) {
         const Sum* run = products + origin + threadIdx.x * kRun;
@@ -57,7 +58,7 @@ class RowSums {
         for (int i = 0; i < kRun; ++i) sum += run[(i + threadIdx.x / 4) % kRun];
         run_sums[threadIdx.x] = sum;
       }
-      __syncthreads();
+      sync();
     }
     store_each(lane_bits_, [&](Slots slots) {
       Sum sum{};

@@ -37,7 +37,7 @@ class Spmv {
       tile_.with_rows_of_x(0, [&](auto x_at) { walk_rows(x_at); });
     } else {
       tile_.with_rows_of_x(0, [&](auto x_at) { multiply_entries(x_at); });
-      rows_.store_sums_of(products(), storage_.run_sums);
+      rows_.store_sums_of(products(), storage_.run_sums, [] { __syncthreads(); });
     }
   }
 

@@ -75,7 +75,8 @@ class StagedTile : public Tile {
     };
     if (has_wide_columns()) {
       body([&, x = operands_.x + offset](int slot) {
-        return rows_after(x, storage_.column_highs[slot] << 16 | storage_.column_lows[slot]);
+        return rows_after(
+            x, Pattern::join_column(storage_.column_highs[slot], storage_.column_lows[slot]));
       });
     } else {
       body([&, x = rows_after(operands_.x + offset, start.lowest_column)](int slot) {

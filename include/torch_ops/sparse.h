@@ -18,6 +18,12 @@ namespace torch_ops::sparse {
 void launch_analysis(const Csr& csr, const Pattern& pattern, Findings* findings,
                      cudaStream_t stream);
 
+// Optional, after an analysis that found nothing bad and if the shape may_have_popular_columns().
+// It fills their table for values of this size, and adds to the findings.
+inline constexpr std::size_t kPopularityWorkspaceBytes = 9 << 20;
+void launch_popularity_analysis(const Pattern& pattern, int value_bytes, Findings* findings,
+                                void* workspace, cudaStream_t stream);
+
 // Writes each entry's row and column.
 void launch_decode(const Pattern& pattern, std::int32_t* rows, std::int32_t* columns,
                    cudaStream_t stream);

@@ -97,7 +97,7 @@ class Storage:
         self, starts: Tensor, indices: Tensor, rows: int, columns: int
     ) -> tuple[Tensor, int]:
         """It comes last, since it synchronises: then every stream may use the result."""
-        pattern, traits = _ops.analyse_csr(starts, indices, rows, columns)
+        pattern, traits = _ops.analyse_csr(starts, indices, rows, columns, self.values.itemsize)
         if pattern.is_cuda:
             weakref.finalize(self, _ops.release_cusparse, pattern).atexit = False
         return pattern, traits

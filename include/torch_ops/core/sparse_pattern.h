@@ -7,6 +7,9 @@
 //
 // Within a tile, the low 16 bits of a row's start tell all of it. The same goes for the columns of
 // a tile that spans fewer than 2^16, so their high halves are an array of their own that it skips.
+//
+// In a power-law graph a few thousand columns have half of the entries. A large pattern has room
+// for a hash table of those, whose elements of x an SpMV keeps in shared memory.
 #pragma once
 
 #include <cstddef>
@@ -23,6 +26,13 @@ inline constexpr int kMaxTileEntries = kTileSteps + kShortRowEntries;
 inline constexpr int kMaxTileRows = kTileSteps + 1;
 inline constexpr std::int64_t kMaxSide = std::numeric_limits<std::int32_t>::max();
 inline constexpr std::int32_t kWideColumns = -1;
+inline constexpr int kMaxPopularColumns = 30 << 10;
+inline constexpr std::uint16_t kPopularMark = 1 << 15;  // In a column's high half.
+
+// A column's one possible place in a table of popular ones.
+TORCH_OPS_HOST_DEVICE std::uint32_t popular_place(std::uint32_t column, std::uint32_t places) {
+  return std::uint64_t{column * 0x9E3779B1U} * places >> 32;
+}
 
 struct Shape {
   std::int64_t rows = 0;
@@ -32,6 +42,9 @@ struct Shape {
   [[nodiscard]] TORCH_OPS_HOST_DEVICE std::int64_t tiles() const {
     return ceil_div(rows + entries, kTileSteps);
   }
+
+  // Every SM loads the table, which only this many entries repay.
+  [[nodiscard]] bool may_have_popular_columns() const { return entries >= 1 << 23; }
 };
 
 // A tile ends where the next one starts, and one more follows the last.
@@ -77,6 +90,7 @@ struct Tile {
 struct Pattern {
   Shape shape;
   TileStart* tile_starts;
+  std::int32_t* popular_columns;
   std::uint16_t* row_starts;
   std::uint16_t* column_lows;
   std::uint16_t* column_highs;
@@ -86,6 +100,10 @@ struct Pattern {
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE Tile tile(std::int64_t index) const {
     return {tile_starts[index], tile_starts[index + 1]};
+  }
+
+  static TORCH_OPS_HOST_DEVICE std::int32_t join_column(std::uint16_t high, std::uint16_t low) {
+    return (high << 16 | low) & ~(kPopularMark << 16);
   }
 
   // Of an entry that is counted from the tile's start.
@@ -99,7 +117,7 @@ struct Pattern {
   }
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE std::int32_t column(std::int64_t entry) const {
-    return column_highs[entry] << 16 | column_lows[entry];
+    return join_column(column_highs[entry], column_lows[entry]);
   }
 
   TORCH_OPS_HOST_DEVICE void set_column(std::int64_t entry, std::int64_t column) const {
@@ -160,10 +178,13 @@ struct Csr {
 struct Traits {
   bool has_split_rows = true;
   bool is_scattered = false;
+  std::uint16_t popular_places = 0;  // 0 if the table is not worth using.
 
-  static Traits from_bits(std::int64_t bits) { return {(bits & 1) != 0, (bits & 2) != 0}; }
+  static Traits from_bits(std::int64_t bits) {
+    return {(bits & 1) != 0, (bits & 2) != 0, static_cast<std::uint16_t>(bits >> 2)};
+  }
   [[nodiscard]] std::int64_t bits() const {
-    return (has_split_rows ? 1 : 0) | (is_scattered ? 2 : 0);
+    return (has_split_rows ? 1 : 0) | (is_scattered ? 2 : 0) | popular_places << 2;
   }
 };
 
@@ -176,9 +197,14 @@ struct Findings {
   std::uint64_t first_split_row = kNowhere;
   // Entries of tiles with wide columns that are not near the one before. Only the GPU counts them.
   std::uint64_t jumps = 0;
+  // Of the second analysis, which is for large scattered patterns on the GPU.
+  std::uint64_t popular_entries = 0;
+  std::uint16_t popular_places = 0;
 
   [[nodiscard]] Traits traits(const Shape& shape) const {
-    return {first_split_row != kNowhere, 2 * static_cast<std::int64_t>(jumps) > shape.entries};
+    const auto entries = static_cast<std::uint64_t>(shape.entries);
+    return {first_split_row != kNowhere, 2 * jumps > entries,
+            5 * popular_entries > entries ? popular_places : std::uint16_t{0}};
   }
 };
 

@@ -9,17 +9,30 @@
 
 namespace torch_ops::runtime {
 
-void launch_early_untyped(const void* kernel, std::int64_t blocks, int threads, cudaStream_t stream,
+struct Grid {
+  std::int64_t blocks;
+  dim3 threads;
+  std::size_t shared_bytes = 0;  // Dynamic.
+  int shared_percent = -1;  // Of an SM's memory; the rest is L1. By default the driver decides.
+};
+
+void launch_early_untyped(const void* kernel, const Grid& grid, cudaStream_t stream,
                           void** arguments);
+std::size_t allow_all_shared_memory_untyped(const void* kernel);
+
+// Lifts the limit of 48 KiB for a kernel that has no static shared memory, and returns the new one.
+template <class... Parameters>
+std::size_t allow_all_shared_memory(void (*kernel)(Parameters...)) {
+  return allow_all_shared_memory_untyped(reinterpret_cast<const void*>(kernel));
+}
 
 // The kernel may start while the stream's previous one still runs, so each of its blocks must call
 // wait_for_previous_kernel().
 template <class... Parameters>
-void launch_early(void (*kernel)(Parameters...), std::int64_t blocks, int threads,
-                  cudaStream_t stream, std::type_identity_t<Parameters>... arguments) {
+void launch_early(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
+                  std::type_identity_t<Parameters>... arguments) {
   std::array<void*, sizeof...(Parameters)> addresses{&arguments...};
-  launch_early_untyped(reinterpret_cast<const void*>(kernel), blocks, threads, stream,
-                       addresses.data());
+  launch_early_untyped(reinterpret_cast<const void*>(kernel), grid, stream, addresses.data());
 }
 
 }  // namespace torch_ops::runtime
