@@ -128,6 +128,20 @@ def test_the_result_is_rounded_once(device, dtype, batch, m, n):
         assert gemm(a, each, alpha=2**-10).eq(128).all()
 
 
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+@pytest.mark.parametrize("alpha", [1, 0.5])
+def test_accumulating_in_place_rounds_once(device, dtype, batch, alpha):
+    # The sum is 4096 + 1, which neither 16-bit type holds. c takes the 4096 away.
+    a = torch.zeros(*batch, 64, 192, device=device, dtype=dtype)
+    a[..., 0], a[..., -1] = 64, 1
+    for b in (a.mT, a.mT.contiguous()):
+        c = a.new_full((*batch, 64, 64), -4096 * alpha)
+        assert (
+            gemm(a, b, c[..., :1], alpha=alpha).eq(alpha).all()
+        )  # It is broadcast into the result.
+        assert gemm(a, b, c, alpha=alpha, out=c).eq(alpha).all()
+
+
 @pytest.mark.parametrize("batch", [(), (2,)], ids=str)
 def test_out_may_share_memory_with_any_input(draw, batch):
     for alpha in (1, 2):

@@ -18,7 +18,7 @@ from tests.oracle import (
     shifted,
     ternary,
 )
-from torch_ops import FixedGemm, gemm_n6144_k4096, linear
+from torch_ops import FixedGemm, gemm_n6144_k4096, linear, tuning
 
 
 @pytest.fixture
@@ -104,6 +104,32 @@ def test_the_epilogue_rounds_once(draw, plan, m, k):
     x[:, :2048], x[:, -1] = 2, 1
     for addend in ({"bias": draw(64).fill_(-4096)}, {"residual": draw(m, 64).fill_(-4096)}):
         assert linear(x, weight, plan=plan, **addend).unique().tolist() == [1]
+    for bias, expected in [(None, 1), (draw(64).fill_(2), 3)]:
+        total = draw(m, 64).fill_(-4096)
+        linear(x, weight, bias, residual=total, out=total, plan=plan)
+        assert total.unique().tolist() == [expected]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 8), (64, 64, 192), (200, 4096, 1024), (8, 64, 8192)], ids=str
+)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_every_plan_accumulates_in_place_with_one_rounding(dtype, shape, is_transposed):
+    m, n, k = shape
+    x, weight = (torch.zeros(rows, k, device="cuda", dtype=dtype) for rows in (m, n))
+    x[:, 0], x[:, -1], weight[:, 0], weight[:, -1] = 64, 1, 64, 1
+    weight, total = weight.T.contiguous().T if is_transposed else weight, x.new_empty(m, n)
+    plans = tuning.plans(x, weight, residual=total)
+    assert any(plan.startswith("cublaslt_") for plan in plans)
+    for plan in [None, *plans[:4], *(plan for plan in plans if plan.startswith("cublaslt"))]:
+        linear(x, weight, residual=total.fill_(-4096), out=total, plan=plan)
+        assert total.unique().tolist() == [1], plan
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        linear(x, weight, residual=total.fill_(-4096), out=total, plan="cublaslt")
+    total.zero_()
+    graph.replay()
+    assert total.unique().tolist() == [1]
 
 
 def test_large_terms_that_cancel_across_k(draw, plan):

@@ -5,7 +5,10 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <tuple>
+#include <utility>
 
+#include "gemm/device_factors.h"
 #include "torch_ops/core/error.h"
 #include "torch_ops/runtime/context.h"
 
@@ -110,6 +113,17 @@ const MatrixLayout& addend_layout(const LinearProblem& problem) {
   return problem.has_residual() ? problem.residual : problem.out;
 }
 
+// When it sees that C is D and beta is 1, cuBLASLt rounds the product and lets TMA add that to the
+// output: a second rounding, for 16 bits. Factors on the device keep it from seeing so.
+bool may_hide_factors(const LinearProblem& problem) {
+  return problem.has_residual() && size_bytes(problem.out_dtype) == 2;
+}
+
+// They lie before cuBLASLt's own workspace, which has to stay aligned.
+std::size_t factor_bytes(const LinearProblem& problem) {
+  return may_hide_factors(problem) ? 256 : 0;
+}
+
 }  // namespace
 
 bool can_fuse(const LinearProblem& problem, bool is_scaled) {
@@ -132,7 +146,7 @@ bool can_fuse(const LinearProblem& problem, bool is_scaled) {
 Matmul::Matmul(const LinearProblem& problem, const DeviceDescription& device,
                std::size_t max_workspace_bytes, const Batch& batch)
     : problem_(problem),
-      max_workspace_bytes_(max_workspace_bytes),
+      max_workspace_bytes_(max_workspace_bytes - factor_bytes(problem)),
       handle_(handle_for_current_device()) {
   check(cublasLtMatmulDescInit(&operation_, compute_type(problem),
                                data_type(accumulator_dtype(problem.dtype))),
@@ -255,19 +269,28 @@ bool Matmul::suits_alignment() const {
          suits(CUBLASLT_ALGO_CAP_MIN_ALIGNMENT_D_BYTES, problem_.out);
 }
 
+std::size_t Matmul::workspace_bytes() const { return factor_bytes(problem_) + workspace_bytes_; }
+
 void Matmul::launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream,
                     GemmFactors factors) const {
-  cublasLtMatmulDescOpaque_t operation = operation_;  // Threads differ in the bias's address.
+  cublasLtMatmulDescOpaque_t operation = operation_;  // Threads differ in what is set here.
   if (problem_.has_bias()) set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, pointers.bias);
-  const std::array doubles{factors.alpha, problem_.has_residual() ? factors.beta : 0};
-  const std::array floats{static_cast<float>(doubles[0]), static_cast<float>(doubles[1])};
-  const auto factor = [&](int index) -> const void* {
-    if (problem_.dtype == DType::kFloat64) return &doubles[index];
-    return &floats[index];
+  if (!problem_.has_residual()) factors.beta = 0;
+  const DeviceFactors floats{static_cast<float>(factors.alpha), static_cast<float>(factors.beta)};
+  const auto addresses = [](const auto& of) {
+    return std::pair<const void*, const void*>(&of.alpha, &of.beta);
   };
-  check(cublasLtMatmul(handle_, &operation, factor(0), pointers.weight, &weight_, pointers.x, &x_,
-                       factor(1), problem_.has_residual() ? pointers.residual : pointers.out,
-                       &residual_, pointers.out, &out_, &algorithm_, workspace, workspace_bytes_,
+  auto [alpha, beta] = problem_.dtype == DType::kFloat64 ? addresses(factors) : addresses(floats);
+  if (may_hide_factors(problem_) && pointers.residual == pointers.out && floats.beta == 1) {
+    auto* const hidden = static_cast<DeviceFactors*>(workspace);
+    launch_store_factors(hidden, floats, stream);
+    set(operation, CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+    std::tie(alpha, beta) = addresses(*hidden);
+  }
+  check(cublasLtMatmul(handle_, &operation, alpha, pointers.weight, &weight_, pointers.x, &x_, beta,
+                       problem_.has_residual() ? pointers.residual : pointers.out, &residual_,
+                       pointers.out, &out_, &algorithm_,
+                       static_cast<char*>(workspace) + factor_bytes(problem_), workspace_bytes_,
                        stream),
         "multiply");
 }

@@ -26,7 +26,7 @@ class Matmul {
   // Whether cuBLASLt has such an algorithm for this problem.
   [[nodiscard]] bool select(const CublasLtPlan& plan);
 
-  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
+  [[nodiscard]] std::size_t workspace_bytes() const;
 
   void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream,
               GemmFactors factors = {}) const;
@@ -48,7 +48,7 @@ class Matmul {
   mutable cublasLtMatrixLayoutOpaque_t residual_{};
   mutable cublasLtMatrixLayoutOpaque_t out_{};
   cublasLtMatmulAlgo_t algorithm_{};
-  std::size_t workspace_bytes_ = 0;
+  std::size_t workspace_bytes_ = 0;  // cuBLASLt's own.
 };
 
 }  // namespace torch_ops::cublaslt
