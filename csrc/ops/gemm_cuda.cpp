@@ -150,6 +150,7 @@ void multiply_batch(const GemmCall& call, const Tensor& out) {
 // Returns false, with nothing written, if no kernel can write to such strides.
 bool try_multiply(const GemmCall& call, const Tensor& out) {
   if (out.numel() == 0) return true;
+  check_k(GemmCall::kName, call.a.size(-1));
   const c10::cuda::CUDAGuard device(out.device());
   const bool folds = is_one_product(call, out);
   if (folds && call.alpha.toDouble() == 1 && (!call.reads_c() || call.beta.toDouble() == 1)) {

@@ -17,6 +17,11 @@ inline bool allows_tf32(const at::Tensor& operand) {
              at::Float32Precision::TF32;
 }
 
+// Before any operand is copied, which at such a size would take gigabytes.
+inline void check_k(const char* op, std::int64_t k) {
+  TORCH_CHECK(k < std::int64_t{1} << 31, op, ": expected K below 2^31, got ", k);
+}
+
 // The allocator hands this memory on only in stream order, and keeps it for a graph's lifetime.
 inline at::DataPtr allocate_workspace(std::size_t bytes) {
   return bytes > 0 ? c10::cuda::CUDACachingAllocator::get()->allocate(bytes) : at::DataPtr();

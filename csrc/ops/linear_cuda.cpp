@@ -28,6 +28,7 @@ class Launch {
     const at::IntArrayRef sizes = call.x.sizes();
     shared_.m = c10::multiply_integers(sizes.begin(), sizes.end() - 1);
     shared_.k = sizes.back();
+    check_k(op_, shared_.k);
     shared_.dtype = to_dtype(call.x.scalar_type());
     shared_.batch_invariant = call.batch_invariant;
     shared_.allow_tf32 = allows_tf32(call.x);
@@ -127,7 +128,7 @@ class Launch {
   std::vector<Tensor> copies_;
 };
 
-Tensor empty_result(const LinearCall& call) {
+Tensor empty_cuda_result(const LinearCall& call) {
   return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(call.result_shape()), call.result_dtype(),
                                 call.x.device(), std::nullopt);
 }
@@ -151,17 +152,17 @@ bool can_write_directly(const LinearCall& call, const Tensor& out) {
 
 Tensor linear_cuda(const LinearCall& call) {
   call.check();
-  return filled(call, empty_result(call));
+  return filled(call, empty_cuda_result(call));
 }
 
 Tensor gated_cuda(const GatedCall& call) {
   call.check();
-  return filled(call, empty_result(call.gate()));
+  return filled(call, empty_cuda_result(call.gate()));
 }
 
 std::vector<Tensor> multi_cuda(const MultiCall& call) {
   call.check();
-  std::vector<Tensor> outs = call.map_layers(empty_result);
+  std::vector<Tensor> outs = call.map_layers(empty_cuda_result);
   for (std::size_t next = 0; next < outs.size();) {
     Launch launch(call);
     launch.add(call, next, outs.data());
@@ -177,7 +178,7 @@ void linear_out_cuda(const LinearCall& call, const Tensor& out) {
   if (can_write_directly(call, out)) {
     filled(call, out);
   } else {
-    out.copy_(filled(call, empty_result(call)));
+    out.copy_(filled(call, empty_cuda_result(call)));
   }
 }
 
