@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -43,17 +44,47 @@ def cuda_targets(arch_list: str) -> list[str]:
     return list(dict.fromkeys(targets))
 
 
+class PyTorch(NamedTuple):
+    folder: str = ""
+    version: str = ""
+    commit: str = ""
+    cuda_version: str = ""
+
+
+def find_pytorch() -> PyTorch:
+    """The one of this Python, also where pip's isolation hides it. With none, the first import
+    builds the glue."""
+    script = (
+        "import torch; v = torch.version; "
+        "print('', torch.__path__[0], torch.__version__, v.git_version, v.cuda or '', sep='\\n')"
+    )
+    hiding = ("PYTHONPATH", "PYTHONNOUSERSITE")
+    for environment in (os.environ, {k: v for k, v in os.environ.items() if k not in hiding}):
+        asked = subprocess.run(
+            [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+        )
+        if asked.returncode == 0:
+            return PyTorch(*asked.stdout.splitlines()[-4:])
+    print("torch_ops: no PyTorch found, so the first import will build the glue.", file=sys.stderr)
+    return PyTorch()
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
 def cmake_options() -> dict[str, object]:
     import pybind11
-    import torch
 
-    nvcc = find_nvcc()
+    nvcc, torch = find_nvcc(), find_pytorch()
+    if torch.version and [*map(int, torch.version.split(".")[:2])] < [2, 11]:
+        sys.exit(f"torch_ops needs PyTorch 2.11 or later, but this Python has {torch.version}.")
     if not nvcc:
         print("torch_ops: no nvcc found, so only the CPU paths are built.", file=sys.stderr)
-    elif torch.version.cuda and torch.version.cuda.split(".")[0] != CUDA_MAJOR:
+    elif torch.cuda_version.split(".")[0] not in ("", CUDA_MAJOR):
         sys.exit(
             f"torch_ops needs a PyTorch built for CUDA {CUDA_MAJOR} or for the CPU, "
-            f"but {torch.__version__} is built for CUDA {torch.version.cuda}."
+            f"but {torch.version} is built for CUDA {torch.cuda_version}."
         )
     targets = cuda_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
     return {
@@ -63,10 +94,12 @@ def cmake_options() -> dict[str, object]:
         "TORCH_OPS_PORTABLE_TARGETS": ";".join(targets),
         "TORCH_OPS_SM90": bool({"sm_90", "sm_90a"} & set(targets)),
         "TORCH_OPS_PYBIND11_INCLUDE_DIR": pybind11.get_include(),
-        "TORCH_OPS_STRICT_BUILD": os.environ.get("TORCH_OPS_STRICT_BUILD", "0") not in ("", "0"),
-        "TORCH_OPS_TORCH_DIR": Path(torch.__file__).parent,
-        "TORCH_OPS_TORCH_VERSION": torch.__version__,
-        "TORCH_OPS_TORCH_HAS_CUDA": bool(torch.version.cuda),
+        "TORCH_OPS_STRICT_BUILD": is_switched_on("TORCH_OPS_STRICT_BUILD"),
+        "TORCH_OPS_SANITIZE": is_switched_on("TORCH_OPS_SANITIZE"),
+        "TORCH_OPS_TORCH_DIR": torch.folder,
+        "TORCH_OPS_TORCH_VERSION": torch.version,
+        "TORCH_OPS_TORCH_COMMIT": torch.commit,
+        "TORCH_OPS_TORCH_CUDA_VERSION": torch.cuda_version,
     }
 
 
@@ -90,6 +123,8 @@ class BuildWithCMake(build_ext):
         cmake(*fresh, "-S", ROOT, "-B", tree, "-GNinja", "--log-level=WARNING", *options)
         stamp.write_text(str(options))
         cmake("--build", tree, "--parallel", jobs)
+        for sources in ("glue", "include"):  # Installing adds files, but removes none.
+            shutil.rmtree(package / sources, ignore_errors=True)
         cmake("--install", tree, "--prefix", package)
 
 

@@ -20,10 +20,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail the GPU tests that would be skipped"
     )
+    parser.addoption("--long", action="store_true", help="many more cases, and the slow tests")
+    parser.addoption("--seed", type=int, default=0, help="of the property tests' cases")
 
 
 @functools.cache
 def obstacle(marker):
+    if marker == "cuda_build":
+        return "" if build.CUDA_OPS else "this build has no CUDA"
     if not (build.CUDA_OPS and torch.cuda.is_available()):
         return "no GPU is in use"
     return _C.describe_device(0).sm90_obstacle if marker == "hopper" else ""
@@ -31,7 +35,11 @@ def obstacle(marker):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    for marker in ("gpu", "hopper"):
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("it needs --long")
+    if item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("other test processes share the GPU")
+    for marker in ("cuda_build", "gpu", "hopper"):
         if item.get_closest_marker(marker) and obstacle(marker):
             refuse = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
             refuse(f"GPU test: {obstacle(marker)}")

@@ -195,6 +195,7 @@ def test_batch_invariant_bits_do_not_depend_on_the_grad_mode():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_torchscript():
     model = Mlp()
     nn.accelerate(model)

@@ -1,9 +1,11 @@
 """Building, importing and the command line."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,13 +50,36 @@ def test_info_names_the_versions_the_build_and_the_device(device):
     assert ("no GPU in use" if device == "cpu" else torch.cuda.get_device_name()) in text
 
 
-def test_another_pytorch_is_refused_with_both_versions(monkeypatch):
+def test_a_pytorch_that_cannot_work_is_refused(monkeypatch):
     monkeypatch.setattr(build, "CUDA_VERSION", "13.0.88")
-    monkeypatch.setattr(build, "TORCH_VERSION", "2.11.0+cu130")
     with pytest.raises(ImportError, match=r"built for CUDA 13 or for the CPU, but .* CUDA 12\.8"):
         _compatibility.check_pytorch("2.11.0+cu128", "12.8")
-    with pytest.raises(ImportError, match=r"for PyTorch 2\.11\.0\+cu130, but this is 2\.12\.0"):
-        _compatibility.check_pytorch("2.12.0+cu130", "13.0")
+    with pytest.raises(ImportError, match=r"2\.11 or later, but this is 2\.9\.1"):
+        _compatibility.check_pytorch("2.9.1+cu130", "13.0")
+
+
+def test_a_pytorch_for_the_cpu_is_blamed_for_missing_cuda_libraries(monkeypatch):
+    monkeypatch.setattr(build, "CUDA_VERSION", "13.0.88")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setitem(sys.modules, "torch_ops._C", None)
+    with pytest.raises(ImportError, match="a PyTorch for the CPU does not bring"):
+        _compatibility.load_kernel_library()
+
+
+@pytest.mark.cuda_build
+def test_a_cpp_program_calls_the_kernel_library(device, tmp_path):
+    toolkit, package = Path(setup.find_nvcc()).resolve().parent.parent, ROOT / "torch_ops"
+    command = ["c++", "-std=c++20", "-O2", ROOT / "examples/linear.cpp", "-o", tmp_path / "linear"]
+    for headers, libraries in [(ROOT, package), (toolkit, toolkit / "lib64")]:
+        command += [f"-I{headers}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
+    subprocess.run([*command, "-ltorch_ops", "-lcudart"], check=True)
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    result = subprocess.run(
+        [tmp_path / "linear"], env=os.environ | hidden, capture_output=True, text=True
+    )
+    expected = (2, "it needs a CUDA device") if device == "cpu" else (0, ": 0 wrong of 98304")
+    assert result.returncode == expected[0]
+    assert expected[1] in result.stdout + result.stderr
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import torch
 
 import torch_ops
 import torch_ops._build_info as build
-from torch_ops import _C, _tuning_cache
+from torch_ops import _C, _ops, _tuning_cache
+from torch_ops._cache_directory import cache_directory
 
 
 def weight_shape(text: str) -> tuple[int, int]:
@@ -31,7 +32,8 @@ def print_info() -> None:
     if build.CUDA_VERSION:
         print(f"cuBLASLt   {_C.cublaslt_version()}")
     print(f"built      {describe_build()}")
-    print(f"cache      {_tuning_cache.cache_directory()}")
+    print(f"glue       {_ops.__file__}")
+    print(f"cache      {cache_directory()}")
     devices = torch.cuda.device_count() if build.CUDA_OPS and torch.cuda.is_available() else 0
     if devices == 0:
         print("device     no GPU in use: linear runs on the CPU")

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch_ops._build_info as build
 from torch_ops import _C
+from torch_ops._cache_directory import cache_directory
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 16 << 20
@@ -61,12 +62,6 @@ class Entry:
 # What this process knows, including winners that could not be written.
 _known: dict[Gpu, list[Entry]] = {}
 _warned_about: set[Path] = set()
-
-
-def cache_directory() -> Path:
-    if directory := os.environ.get("TORCH_OPS_CACHE_DIR"):
-        return Path(os.path.expanduser(directory))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torch_ops"
 
 
 def read(path: Path) -> tuple[Gpu, list[Entry]]:

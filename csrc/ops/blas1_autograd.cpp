@@ -122,7 +122,7 @@ Tensor dot_autocast(const DotCall& call) {
       .dispatch();
 }
 
-void register_autocast(torch::Library& library) {
+void register_widening(torch::Library& library) {
   library.impl("saxpy", &with_saxpy_signature<saxpy_autocast, at::Scalar>);
   library.impl("saxpy.Tensor", &with_saxpy_signature<saxpy_autocast, Tensor>);
   library.impl("saxpy_", &with_saxpy_signature<saxpy_in_place_autocast, at::Scalar>);
@@ -136,8 +136,8 @@ TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
   register_blas1<axpy_autograd, axpy_in_place_autograd, dot_autograd>(library);
 }
 
-TORCH_LIBRARY_IMPL(torch_ops, AutocastCPU, library) { register_autocast(library); }
+TORCH_LIBRARY_IMPL(torch_ops, AutocastCPU, library) { register_widening(library); }
 
-TORCH_LIBRARY_IMPL(torch_ops, AutocastCUDA, library) { register_autocast(library); }
+TORCH_LIBRARY_IMPL(torch_ops, AutocastCUDA, library) { register_widening(library); }
 
 }  // namespace torch_ops::ops
