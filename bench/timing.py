@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from torch_ops._timing import race
+from torch_ops._timing import Call, race
 
 Calls = Mapping[str, Callable[[int], Tensor]]
 """By contender: a function from the call's number, which picks the weight, to the result."""
@@ -57,7 +57,7 @@ def alone(calls: Calls, count: int, rounds: int) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def host(calls: Calls, count: int, rounds: int) -> dict[str, float]:
+def host(calls: Mapping[str, Call], count: int, rounds: int) -> dict[str, float]:
     """The host's time for one eager call, while the launch queue has room."""
     repeats = 200
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -69,6 +69,16 @@ def host(calls: Calls, count: int, rounds: int) -> dict[str, float]:
                 call(0)
             times[name].append((time.perf_counter() - start) * 1e6 / repeats)
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def wall_us(function: Callable[[], object], count: int = 1) -> float:
+    """By the host's clock, from an idle GPU to an idle GPU."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        function()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6 / count
 
 
 MODES = {"chained": chained, "mixed": mixed, "alone": alone, "host": host}

@@ -18,11 +18,13 @@ set_target_properties(torch_ops PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_L
 
 # Linked by soname, so the process uses the copies that PyTorch has loaded.
 find_package(CUDAToolkit REQUIRED)
-target_link_libraries(torch_ops PUBLIC CUDA::cudart PRIVATE CUDA::cublasLt CUDA::cusparse)
-set_property(TARGET torch_ops PROPERTY INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib" ${CUDAToolkit_LIBRARY_DIR})
+target_link_libraries(torch_ops PUBLIC CUDA::cudart PRIVATE CUDA::cublasLt CUDA::cusparse CUDA::nvrtc ${CMAKE_DL_LIBS})
+set_property(TARGET torch_ops PROPERTY INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib" ${CUDAToolkit_LIBRARY_DIR}
+             /usr/local/cuda/lib64)
 
 file(GLOB portable_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/gemm/*.cpp csrc/gemm/*.cu
-     csrc/gemm/sm90/*.cpp csrc/blas1/*.cpp csrc/blas1/*.cu csrc/sparse/*.cpp csrc/sparse/*.cu)
+     csrc/gemm/sm90/*.cpp csrc/blas1/*.cpp csrc/blas1/*.cu csrc/sparse/*.cpp csrc/sparse/*.cu
+     csrc/jit/*.cpp csrc/copy/*.cpp csrc/copy/*.cu csrc/texture/*.cu)
 target_sources(torch_ops PRIVATE ${portable_sources})
 target_include_directories(torch_ops PRIVATE csrc)
 foreach(code IN LISTS TORCH_OPS_PORTABLE_TARGETS)

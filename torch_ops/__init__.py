@@ -5,7 +5,7 @@ __version__ = "0.1.0"
 from torch_ops import _compatibility  # noqa: F401  (it must come before the native modules)
 
 # isort: split
-from torch_ops import _integration, nn, numpy, sparse, tuning  # noqa: F401
+from torch_ops import _integration, cuda, jit, nn, numpy, sparse, tuning  # noqa: F401
 from torch_ops._blas1 import dot, saxpy, saxpy_, scale, scale_
 from torch_ops._gemm import gemm
 from torch_ops._linear import FixedGemm, gated_linear, gemm_n6144_k4096, linear, linear_multi
@@ -13,10 +13,12 @@ from torch_ops._linear import FixedGemm, gated_linear, gemm_n6144_k4096, linear,
 # Without numpy, which a star import would put in NumPy's place.
 __all__ = [
     "FixedGemm",
+    "cuda",
     "dot",
     "gated_linear",
     "gemm",
     "gemm_n6144_k4096",
+    "jit",
     "linear",
     "linear_multi",
     "nn",

@@ -52,3 +52,30 @@ multi_plan_names: _OfMulti[list[str]]
 explain: _OfLinear[LinearExplanation]
 explain_gated: _OfGated[LinearExplanation]
 explain_multi: _OfMulti[LinearExplanation]
+
+# Only in a build with CUDA.
+_Dims = int | Sequence[int] | None
+
+class CheckedKernel:
+    def __init__(
+        self, name: str, image: bytes, symbol: str, parameters: Sequence[object], /
+    ) -> None: ...
+    def __call__(
+        self,
+        *arguments: object,
+        grid: _Dims = None,
+        block: _Dims = None,
+        threads: int | None = None,
+        cluster: _Dims = None,
+        shared_bytes: int = 0,
+        cooperative: bool = False,
+        pdl: bool = False,
+    ) -> None: ...
+    def _pack(self, *arguments: object) -> list[bytes]: ...
+    def _occupancy(self, block: int | None, shared_bytes: int, /) -> list[int]: ...
+
+def tensor_over(
+    address: int, shape: Sequence[int], of: dtype, device: int, owner: object, alias: _Optional, /
+) -> Tensor: ...
+def copy_strided(dst: Tensor, src: Tensor, non_blocking: bool, engine: str | None, /) -> str: ...
+def fill_strided(dst: Tensor, element: Tensor, non_blocking: bool, /) -> None: ...

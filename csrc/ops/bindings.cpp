@@ -7,6 +7,7 @@
 #include "ops/linear_cuda.h"
 #include "ops/sparse.h"
 #ifdef TORCH_OPS_WITH_CUDA
+#include "ops/bindings.h"
 #include "ops/sparse_cuda.h"
 #endif
 
@@ -98,6 +99,9 @@ PYBIND11_MODULE(_ops, module) {
   module.def("analyse_csr", torch::wrap_pybind_function_no_gil(analyse_csr));
   module.def("decode_pattern", torch::wrap_pybind_function_no_gil(decode_pattern));
 #ifdef TORCH_OPS_WITH_CUDA
+  bind_kernel(module);
+  bind_copies(module);
+  bind_foreign_memory(module);
   module.def("release_cusparse", torch::wrap_pybind_function_no_gil(release_cusparse));
 #endif
 

@@ -1,11 +1,10 @@
-#include "python/cost_model_fit.h"
-
 #include <pybind11/stl.h>
 
 #include <bit>
 #include <tuple>
 #include <vector>
 
+#include "python/bindings.h"
 #include "torch_ops/core/cost_model.h"
 #include "torch_ops/core/error.h"
 

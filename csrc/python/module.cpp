@@ -2,9 +2,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "python/cost_model_fit.h"
-#include "python/numpy_front.h"
+#include "python/bindings.h"
 #include "torch_ops/core/device_description.h"
+#include "torch_ops/core/error.h"
 #include "torch_ops/core/planner.h"
 #include "torch_ops/core/sm90_config.h"
 #include "torch_ops/core/tuned_plans.h"
@@ -17,6 +17,9 @@ namespace torch_ops {
 namespace py = pybind11;
 
 PYBIND11_MODULE(_C, module) {
+  py::register_local_exception<UnsupportedError>(module, "UnsupportedError", PyExc_RuntimeError);
+  py::register_local_exception<OutOfMemoryError>(module, "OutOfMemoryError", PyExc_RuntimeError);
+
   py::class_<sm90::KernelConfig>(module, "KernelConfig")
       .def_property_readonly("max_rows", &sm90::KernelConfig::max_rows)
       .def_readonly("gated", &sm90::KernelConfig::gated)
@@ -51,6 +54,8 @@ PYBIND11_MODULE(_C, module) {
   });
 
 #ifdef TORCH_OPS_WITH_CUDA
+  bind_compiler(module);
+  bind_runtime(module);
   module.def("use_tuned_plans", use_tuned_plans);
   module.def("cublaslt_version", cublaslt_version);
   module.def("describe_device", [](std::uintptr_t stream) {

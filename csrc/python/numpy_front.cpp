@@ -1,11 +1,10 @@
-#include "python/numpy_front.h"
-
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
 #include <optional>
 #include <string>
 
+#include "python/bindings.h"
 #include "torch_ops/core/error.h"
 #include "torch_ops/core/host_vectors.h"
 #ifdef TORCH_OPS_WITH_CUDA

@@ -5,24 +5,19 @@
 namespace torch_ops::runtime {
 namespace {
 
-// `version` is that of the typedef: a later one may give a function with another signature.
 template <class Function>
-void resolve(Function& function, const char* name, unsigned version) {
+void resolve(DriverCall<Function>& call, unsigned version) {
   void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, version, cudaEnableDefault),
+  check(cudaGetDriverEntryPointByVersion(call.name, &address, version, cudaEnableDefault),
         "look up a driver function");
-  require(address != nullptr, "the CUDA driver lacks ", name);
-  function = reinterpret_cast<Function>(address);
+  call.function = reinterpret_cast<Function>(address);
 }
 
 Driver load_driver() {
-  Driver table{};
-  resolve(table.init, "cuInit", 2000);
-  resolve(table.get_error_string, "cuGetErrorString", 6000);
-  resolve(table.ctx_get_current, "cuCtxGetCurrent", 4000);
-  resolve(table.tensor_map_encode_tiled, "cuTensorMapEncodeTiled", 12000);
-  resolve(table.stream_get_green_ctx, "cuStreamGetGreenCtx", 12040);
-  resolve(table.green_ctx_get_dev_resource, "cuGreenCtxGetDevResource", 12040);
+  Driver table;
+#define TORCH_OPS_RESOLVE(member, name, version) resolve(table.member, version);
+  TORCH_OPS_DRIVER_CALLS(TORCH_OPS_RESOLVE)
+#undef TORCH_OPS_RESOLVE
   return table;
 }
 
@@ -33,11 +28,21 @@ const Driver& driver() {
   return table;
 }
 
-void check(CUresult status, const char* action) {
+bool Driver::has(CUdevice_attribute feature, int device) const {
+  int value = 0;
+  check(device_get_attribute(&value, feature, device), "read a device's attribute");
+  return value != 0;
+}
+
+void Driver::check(CUresult status, std::string_view action) const {
   if (status == CUDA_SUCCESS) return;
   const char* text = nullptr;
-  driver().get_error_string(status, &text);
-  fail("the CUDA driver could not ", action, ": ", text != nullptr ? text : "unknown error");
+  get_error_string(status, &text);
+  const std::string message =
+      concat("the CUDA driver could not ", action, ": ", text != nullptr ? text : "unknown error");
+  if (status == CUDA_ERROR_NOT_SUPPORTED) throw UnsupportedError(message);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemoryError(message);
+  throw Error(message);
 }
 
 }  // namespace torch_ops::runtime

@@ -1,8 +1,11 @@
 find_package(GTest QUIET)
 if(GTest_FOUND)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  if(NOT TORCH_OPS_NVCC)
+    list(FILTER sources EXCLUDE REGEX multicast)
+  endif()
   add_executable(host_tests ${sources})
-  target_link_libraries(host_tests PRIVATE torch_ops_core GTest::gtest_main)
+  target_link_libraries(host_tests PRIVATE torch_ops GTest::gtest_main)
   add_custom_target(run_host_tests COMMAND host_tests --gtest_brief=1 USES_TERMINAL)
 else()
   # PyPI does not have it, and the Python suite should still run on a machine that is offline.

@@ -11,6 +11,17 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The driver or the device lacks a feature.
+class UnsupportedError : public Error {
+ public:
+  using Error::Error;
+};
+
+class OutOfMemoryError : public Error {
+ public:
+  using Error::Error;
+};
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;
