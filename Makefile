@@ -15,7 +15,7 @@ using = python=$$($(PYTHON) scripts/environment.py $(BUILD_NEEDS) $(1)) && \
 PYTEST := "$$python" -m pytest $(if $(filter-out 0,$(REQUIRE_GPU)),--require-gpu)
 NATIVE_SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: run build test bench sanitize lint format clean
+.PHONY: run build test bench sanitize sanitize-host sanitize-gpu lint format clean
 
 run: build
 	@$(call using) "$$python" -m bench.first_run
@@ -31,11 +31,20 @@ test: build
 bench: build
 	@$(call using,matplotlib) "$$python" -m bench.gemm $(ARGS)
 
+sanitize: sanitize-host sanitize-gpu
+
+sanitize-host:
+	@$(call using,$(TEST_NEEDS)) bash scripts/sanitize_host.sh "$$python" $(ARGS)
+
 # Without PyTorch's caching, every tensor is an allocation of its own, whose ends memcheck knows.
-sanitize: build
+# racecheck aborts in cuBLAS's 16-bit Hopper kernels, under F.linear too. Ours around them have no
+# shared memory for it to check.
+sanitize-gpu: build
 	@$(call using,$(TEST_NEEDS)) for tool in memcheck racecheck synccheck; do \
+	  stops=$$(test $$tool != racecheck || echo 'not cublaslt'); \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --kernel-name kns=torch_ops $(PYTEST) -q --require-gpu tests/test_sanitizer_tour.py || exit; \
+	    --kernel-name kns=torch_ops $(PYTEST) -q --require-gpu tests/test_sanitizer_tour.py \
+	    -k "$$stops" || exit; \
 	done
 
 lint: build
@@ -49,4 +58,4 @@ format:
 	  clang-format -i $(NATIVE_SOURCES)
 
 clean:
-	rm -rf build torch_ops/*.so torch_ops/_build_info.py
+	rm -rf build torch_ops/*.so torch_ops/_build_info.py torch_ops/glue torch_ops/include

@@ -1,5 +1,6 @@
-"""A short tour of every kernel's every path: what `make sanitize` runs under compute-sanitizer.
+"""A short tour of the kernels' paths: what `make sanitize` runs under compute-sanitizer.
 
+It has every kernel but the multicast one, which one GPU cannot run.
 The tensors have no padding around them, so that memcheck sees any access beyond their ends.
 """
 
@@ -7,9 +8,9 @@ import pytest
 import torch
 
 from tests.oracle import assert_equal, assert_gated_exact, assert_multi_exact, rounded_once, ternary
-from tests.sparse_oracle import assert_product_exact, dense, load
+from tests.sparse_oracle import assert_product_exact, dense, load, popular_pattern
 from tests.test_linear_plans import epilogues, name
-from torch_ops import _C, dot, linear, saxpy, scale_, tuning
+from torch_ops import _C, cuda, dot, linear, saxpy, scale_, sparse, tuning
 
 pytestmark = pytest.mark.hopper
 
@@ -57,6 +58,17 @@ def test_the_planners_favourites(shape):
         assert_equal(linear(x, weight, plan=plan), rounded_once(x, weight), plan)
 
 
+def test_the_kernels_around_cublaslt(dtype):
+    x, weight = ternary(40, 72, dtype=dtype), ternary(264, 72, dtype=dtype)
+    for options in epilogues(40, 264, dtype):
+        result = linear(x, weight, plan="cublaslt", **options)
+        assert_equal(result, rounded_once(x, weight, **options))
+    assert_gated_exact(x, weight, ternary(264, 72, dtype=dtype), plan="cublaslt")
+    total = ternary(40, 264, dtype=dtype)
+    expected = rounded_once(x, weight, residual=total)
+    assert_equal(linear(x, weight, residual=total, out=total, plan="cublaslt"), expected)
+
+
 @pytest.mark.parametrize("size", [3, 35, 9001])
 def test_the_level_1_kernels(any_dtype, size):
     whole, a = ternary(2 * size + 1, dtype=any_dtype), ternary(1, dtype=any_dtype)
@@ -78,6 +90,35 @@ def test_the_sparse_kernels(pattern, dtype):
     for width in [(), (3,), (8,)]:
         x, y = (dense((side, *width), a) for side in reversed(a.shape))
         assert_product_exact(a, reference, x, y)
+    assert_product_exact(a.T, reference.T, y, x)
     values = dense((a.nnz,), a).requires_grad_()
     (a.update_values_(values) @ x).backward(torch.ones_like(y))
     assert_equal(values.grad, x.conj().sum(1)[reference.indices])
+
+
+def test_the_sparse_table_of_popular_columns():
+    a = sparse.CsrMatrix.from_scipy(popular_pattern(), dtype=torch.float32, device="cuda")
+    x = dense((a.shape[1],), a)
+    assert_equal((a @ x).cpu(), torch.from_numpy(popular_pattern() @ x.cpu().numpy()).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(1, 9, 35), (6, 7, 2), (1, 3, 9, 2), (3, 2, 5, 33)], ids=str)
+def test_the_texture_kernels(shape, dtype):
+    texture = cuda.Texture(
+        torch.ones(shape, dtype=dtype, device="cuda"), padding="border", mipmaps=True
+    )
+    grid = torch.randn(3, 5, 37, len(shape) - 1, device="cuda")
+    for level in (None, 1):
+        sampled = texture.sample(grid, level=level) * (255 if dtype == torch.uint8 else 1)
+        torch.testing.assert_close(sampled, torch.ones_like(sampled), atol=0.01, rtol=0)
+    assert texture.level(-1).flatten().tolist() == pytest.approx([1] * shape[0])
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16])
+def test_the_copying_kernel(width):
+    host = torch.randint(100, (1500, 3 * width), dtype=torch.uint8).pin_memory()
+    whole = torch.zeros(1500, 2 * width, dtype=torch.uint8, device="cuda")
+    cuda.copy_(whole[:, width:], host[:, -width:])
+    cuda.fill_(whole[:, :width], 7)
+    assert_equal(whole.cpu(), torch.cat([torch.full((1500, width), 7), host[:, -width:]], 1).byte())

@@ -2,6 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
+#include <vector>
+
 #include "torch_ops/core/error.h"
 
 namespace torch_ops {
@@ -31,6 +34,28 @@ TEST(PlanName, RefusesEveryTruncationAndExtension) {
         "sm90_99999999999x16x128_cluster2x1_split1_half", "cublaslt_-1_0_0_0_0_0_0_0_0"}) {
     EXPECT_THROW(parse_plan(other), Error) << other;
   }
+}
+
+// Under ASan, this is also what shows that the reader stays within its text.
+TEST(PlanName, AGarbledOneIsRefusedOrKeepsItsMeaning) {
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
+  const std::string_view letters = "0123456789_x-";
+  int accepted = 0;
+  for (int round = 0; round < 20'000; ++round) {
+    std::string name =
+        round % 2 == 0 ? "sm90_48x16x128_cluster2x1_split1_half" : "cublaslt_66_23_35_1_0_0_2_0_3";
+    name.replace(random() % name.size(), random() % 3, random() % 12,
+                 letters[random() % letters.size()]);
+    const std::vector<char> unterminated(name.begin(), name.end());
+    try {
+      const Plan plan = parse_plan({unterminated.data(), unterminated.size()});
+      ASSERT_TRUE(parse_plan(plan_name(plan)) == plan) << name;
+      ++accepted;
+    } catch (const Error& error) {
+      ASSERT_TRUE(std::string_view(error.what()).ends_with("'" + name + "'"));
+    }
+  }
+  EXPECT_GT(accepted, 1000);
 }
 
 }  // namespace

@@ -1,0 +1,84 @@
+"""Dependencies run one way. docs/architecture.md has the picture."""
+
+import ast
+import re
+
+import pytest
+
+from tests.oracle import ROOT
+
+FAMILIES = {"blas1", "copy", "gemm", "jit", "sparse", "texture"}
+NATIVE = {
+    "core": set(),
+    "device": {"core"},
+    "runtime": {"core"},
+    **{family: {"core", "device", "runtime"} for family in FAMILIES},
+    "ops": {"core", "runtime", *FAMILIES},
+    "python": {"core", "runtime", *FAMILIES},
+}
+# A module may import those of earlier layers.
+PYTHON = [
+    {"_build_info", "_C", "_ops", "_cache_directory", "_numbers", "_timing"},
+    {"_support", "_toolkit", "_tuning_cache"},
+    {"_glue"},
+    {"_compatibility", "_blas1", "_gemm", "_linear", "cuda", "jit", "numpy", "sparse"},
+    {"_integration", "_tuner", "nn"},
+    {"tuning"},
+    {"__init__", "__main__"},
+]
+
+
+def files_of(part):
+    folders = [ROOT / "csrc" / part, ROOT / "include/torch_ops" / part]
+    found = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    return [*found, *ROOT.glob(f"include/torch_ops/{part}.h")]
+
+
+def test_every_part_has_its_place():
+    assert {path.stem for path in [*ROOT.glob("csrc/*"), *ROOT.glob("include/torch_ops/*")]} == {
+        *NATIVE
+    }
+
+
+@pytest.mark.parametrize("part", sorted(NATIVE))
+def test_native_includes(part):
+    for path in files_of(part):
+        text = path.read_text()
+        ours = set(re.findall(r'#include "(?:torch_ops/)?(\w+)', text))
+        assert ours <= NATIVE[part] | {part}, path
+        assert part == "ops" or not re.search(r"#include <(ATen|c10|torch)/", text), path
+        assert part in ("ops", "python") or not re.search(r"#include <(pybind11|Python)", text), (
+            path
+        )
+        assert part != "core" or not re.search(r"#include <cu", text), path
+        assert part == "device" or not re.search(r"\basm\b", text), path
+        if path.is_relative_to(ROOT / "include"):
+            assert not re.search(r'#include "(?!torch_ops/)', text), path
+
+
+def test_the_glues_files_keep_their_private_names_apart():
+    """They compile as one, where a shared name would be an overload that another file may pick."""
+    owners = {}
+    for path in ROOT.glob("csrc/ops/*.cpp"):
+        private = "".join(
+            re.findall(r"^namespace \{$(.*?)^\}  // namespace$", path.read_text(), re.M | re.S)
+        )
+        for name in re.findall(
+            r"^(?!template|constexpr|using|//)\w[^(=\n]*?[ *&](\w+)\(", private, re.M
+        ):
+            assert owners.setdefault(name, path.name) == path.name, name
+    assert len(owners) > 50
+
+
+def test_python_imports():
+    layer_of = {name: index for index, names in enumerate(PYTHON) for name in names}
+    for path in ROOT.glob("torch_ops/**/*.py"):
+        own = path.relative_to(ROOT / "torch_ops").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if not isinstance(node, (ast.Import, ast.ImportFrom)):
+                continue
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                top, used, *_ = f"{prefix}{alias.name}.".split(".")
+                if top == "torch_ops" and used not in ("", own):
+                    assert layer_of[used] < layer_of[own], f"{path} imports {used}"
