@@ -1,11 +1,13 @@
 """SM partitions, and our kernels within them."""
 
+import itertools
+
 import pytest
 import torch
 
-from tests.oracle import assert_equal, rounded_once, ternary
+from tests.oracle import assert_equal, assert_exact, nan_like, rounded_once, ternary
 from tests.sparse_oracle import assert_product_exact, dense, load, popular_pattern
-from torch_ops import _C, cuda, dot, jit, linear, sparse, tuning
+from torch_ops import _C, cuda, dot, gemm, jit, linear, sparse, tuning
 from torch_ops.cuda._partitions import share_out
 
 MARK_SMS = """
@@ -80,6 +82,16 @@ def test_partitions_have_no_sm_in_common(counts):
 
 
 @pytest.mark.gpu
+def test_a_graph_captured_on_a_partitions_stream_stays_in_it():
+    mark, (few, _) = jit.compile(MARK_SMS).mark, cuda.partition_sms([16, None])
+    seen = torch.zeros(512, dtype=torch.int32, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=few.stream):
+        mark(seen, grid=2000, block=1024)
+    graph.replay()
+    assert seen.sum() == few.sm_count
+
+
+@pytest.mark.gpu
 def test_entering_and_joining_order_the_work():
     small, rest = cuda.partition_sms([8, None])
     x, before = torch.zeros(1, device="cuda"), torch.cuda.current_stream()
@@ -96,7 +108,9 @@ def test_entering_and_joining_order_the_work():
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("counts", "index"), [([8], 0), ([24, None], 0), ([24, None], 1)], ids=str)
+@pytest.mark.parametrize(
+    ("counts", "index"), [([8], 0), ([24, None], 0), ([24, None], 1), ([120, None], 1)], ids=str
+)
 def test_our_kernels_plan_for_their_partition(counts, index):
     partition = cuda.partition_sms(counts)[index]
     weight, vector = ternary(1536, 2048), torch.randn(3_000_000, device="cuda")
@@ -105,10 +119,9 @@ def test_our_kernels_plan_for_their_partition(counts, index):
         assert _C.describe_device(partition.stream.cuda_stream).sm_count == partition.sm_count
         for m in (1, 33, 130, 1500):
             x = ternary(m, 2048)
-            expected = rounded_once(x, weight)
             assert tuning.explain(x, weight).plan.startswith(("sm90", "cublaslt")[: 1 + (m > 130)])
             for plan in [None, "cublaslt", *tuning.plans(x, weight)[:25]]:
-                assert_equal(linear(x, weight, plan=plan), expected, plan)
+                assert_exact(x, weight, plan=plan)
         popular = sparse.CsrMatrix.from_scipy(popular_pattern(), dtype=torch.float32, device="cuda")
         for a, reference in [
             (popular, popular_pattern()),
@@ -117,3 +130,28 @@ def test_our_kernels_plan_for_their_partition(counts, index):
             assert_product_exact(a, reference, dense((a.shape[1],), a))
         assert dot(vector, vector) == whole
     partition.join()
+
+
+@pytest.mark.hopper
+def test_cublaslt_in_the_spare_sms_which_take_no_large_cluster(any_dtype):
+    _, spare = cuda.partition_sms([120, None])
+    layers = [(1536, 2048), (128, 7168), (4096, 512), (256, 256), (1000, 1001)]
+    for m, (n, k) in itertools.product([1, 33, 256, 1500], layers):
+        x, weight, bias = (ternary(*shape, dtype=any_dtype) for shape in [(m, k), (n, k), (n,)])
+        expected, fused = rounded_once(x, weight), rounded_once(x, weight, bias, activation="relu")
+        of_the_whole_gpu = tuning.plans(x, weight)
+        with spare:
+            listed = [plan for plan in tuning.plans(x, weight) if plan.startswith("cublaslt")]
+            for plan in [None, *listed, *of_the_whole_gpu[-2:]]:
+                try:
+                    result = linear(x, weight, plan=plan, out=nan_like(expected))
+                except RuntimeError as error:
+                    assert plan not in [None, *listed]
+                    assert "cannot run" in str(error)  # noqa: PT017
+                else:
+                    assert_equal(result, expected, plan)
+            assert_equal(linear(x, weight, bias, activation="relu", plan="cublaslt"), fused)
+            assert_equal(
+                gemm(x.expand(2, m, k).clone(), weight.T.expand(2, k, n).clone())[1], expected
+            )
+        spare.join()

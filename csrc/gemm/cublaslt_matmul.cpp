@@ -39,6 +39,7 @@ constexpr std::array<AlgorithmField, 9> kAlgorithmFields{{
     {CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, 2},
 }};
 constexpr int kReductionField = 4;
+constexpr int kClusterField = 8;
 
 // The other schemes add split-K's partial sums in the output's type.
 constexpr std::uint32_t kAllowedReductions = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
@@ -124,6 +125,17 @@ std::size_t factor_bytes(const LinearProblem& problem) {
   return may_hide_factors(problem) ? 256 : 0;
 }
 
+// The spare SMs of a split lie in pairs in different GPCs. cuBLASLt minds only their number, and
+// suggests clusters that then fail to launch.
+bool has_only_pairs(const DeviceDescription& device) {
+  return device.resident_clusters[2] > 0 && device.resident_clusters[kMaxClusterBlocks] == 0;
+}
+
+bool fits_a_pair(std::uint32_t cluster) {
+  return cluster == CUBLASLT_CLUSTER_SHAPE_AUTO || cluster == CUBLASLT_CLUSTER_SHAPE_1x1x1 ||
+         cluster == CUBLASLT_CLUSTER_SHAPE_2x1x1 || cluster == CUBLASLT_CLUSTER_SHAPE_1x2x1;
+}
+
 }  // namespace
 
 bool can_fuse(const LinearProblem& problem, bool is_scaled) {
@@ -147,6 +159,7 @@ Matmul::Matmul(const LinearProblem& problem, const DeviceDescription& device,
                std::size_t max_workspace_bytes, const Batch& batch)
     : problem_(problem),
       max_workspace_bytes_(max_workspace_bytes - factor_bytes(problem)),
+      has_only_pairs_(has_only_pairs(device)),
       handle_(handle_for_current_device()) {
   check(cublasLtMatmulDescInit(&operation_, compute_type(problem),
                                data_type(accumulator_dtype(problem.dtype))),
@@ -192,11 +205,14 @@ std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics_within(std::size
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, addend_layout(problem_).alignment_bytes);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem_.out.alignment_bytes);
 
+  cublasLtMatmulDescOpaque_t operation = operation_;
+  if (has_only_pairs_) set(operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, 2);
+
   const runtime::SetUpDuringCapture set_up;
   std::vector<cublasLtMatmulHeuristicResult_t> results(kSuggestions);
   int found = 0;
   const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &weight_, &x_, &residual_, &out_,
+      cublasLtMatmulAlgoGetHeuristic(handle_, &operation, &weight_, &x_, &residual_, &out_,
                                      &preference, kSuggestions, results.data(), &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "suggest an algorithm");
   results.resize(found);
@@ -219,35 +235,41 @@ std::vector<CublasLtPlan> Matmul::suggestions() const {
 }
 
 bool Matmul::select(const CublasLtPlan& plan) {
+  if (plan.algorithm) return select_named(*plan.algorithm);
+  if (has_only_pairs_) {
+    return std::ranges::any_of(suggestions(), [&](const CublasLtPlan& each) {
+      return each.algorithm && select_named(*each.algorithm);
+    });
+  }
+  const auto results = heuristics();
+  if (results.empty()) return false;
+  algorithm_ = results.front().algo;
+  workspace_bytes_ = results.front().workspaceSize;
+  return workspace_bytes_ <= max_workspace_bytes_;
+}
+
+bool Matmul::select_named(const CublasLtPlan::Algorithm& fields) {
+  const cudaDataType_t in = data_type(problem_.dtype);
+  const cudaDataType_t out = data_type(problem_.out_dtype);
+  const runtime::SetUpDuringCapture set_up;
+  if ((fields[kReductionField] & ~kAllowedReductions) != 0 ||
+      (has_only_pairs_ && !fits_a_pair(fields[kClusterField])) ||
+      cublasLtMatmulAlgoInit(handle_, compute_type(problem_),
+                             data_type(accumulator_dtype(problem_.dtype)), in, in, out, out,
+                             static_cast<int>(fields[0]), &algorithm_) != CUBLAS_STATUS_SUCCESS) {
+    return false;
+  }
+  for (std::size_t i = 1; i < fields.size(); ++i) {
+    if (cublasLtMatmulAlgoConfigSetAttribute(&algorithm_, kAlgorithmFields[i].attribute, &fields[i],
+                                             kAlgorithmFields[i].bytes) != CUBLAS_STATUS_SUCCESS) {
+      return false;
+    }
+  }
   cublasLtMatmulHeuristicResult_t result{};
-  if (!plan.algorithm) {
-    const auto results = heuristics();
-    if (results.empty()) return false;
-    result = results.front();
-    algorithm_ = result.algo;
-  } else {
-    const CublasLtPlan::Algorithm& fields = *plan.algorithm;
-    const cudaDataType_t in = data_type(problem_.dtype);
-    const cudaDataType_t out = data_type(problem_.out_dtype);
-    const runtime::SetUpDuringCapture set_up;
-    if ((fields[kReductionField] & ~kAllowedReductions) != 0 ||
-        cublasLtMatmulAlgoInit(handle_, compute_type(problem_),
-                               data_type(accumulator_dtype(problem_.dtype)), in, in, out, out,
-                               static_cast<int>(fields[0]), &algorithm_) != CUBLAS_STATUS_SUCCESS) {
-      return false;
-    }
-    for (std::size_t i = 1; i < fields.size(); ++i) {
-      if (cublasLtMatmulAlgoConfigSetAttribute(&algorithm_, kAlgorithmFields[i].attribute,
-                                               &fields[i], kAlgorithmFields[i].bytes) !=
-          CUBLAS_STATUS_SUCCESS) {
-        return false;
-      }
-    }
-    if (!suits_alignment() ||
-        cublasLtMatmulAlgoCheck(handle_, &operation_, &weight_, &x_, &residual_, &out_, &algorithm_,
-                                &result) != CUBLAS_STATUS_SUCCESS) {
-      return false;
-    }
+  if (!suits_alignment() ||
+      cublasLtMatmulAlgoCheck(handle_, &operation_, &weight_, &x_, &residual_, &out_, &algorithm_,
+                              &result) != CUBLAS_STATUS_SUCCESS) {
+    return false;
   }
   workspace_bytes_ = result.workspaceSize;
   return workspace_bytes_ <= max_workspace_bytes_;

@@ -35,10 +35,12 @@ class Matmul {
   [[nodiscard]] std::vector<cublasLtMatmulHeuristicResult_t> heuristics() const;
   [[nodiscard]] std::vector<cublasLtMatmulHeuristicResult_t> heuristics_within(
       std::size_t bytes) const;
+  [[nodiscard]] bool select_named(const CublasLtPlan::Algorithm& fields);
   [[nodiscard]] bool suits_alignment() const;
 
   LinearProblem problem_;
   std::size_t max_workspace_bytes_;
+  bool has_only_pairs_;  // Of SMs, so that no larger cluster can run.
   cublasLtHandle_t handle_;
   // The opaque forms are plain values: they can be copied and need no destruction. They are
   // mutable only because cuBLASLt's signatures lack const.
