@@ -58,6 +58,16 @@ def test_it_samples_as_grid_sample_does(shape, dtype):
         torch.testing.assert_close(result.double(), expected[0], atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("side", [14, 2047, 4000, 16001, 30001, 32768])
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float32, 0), (torch.float16, 0.5)], ids=str)
+def test_the_filters_stated_precision(side, dtype, rounding):
+    data = (1024 + torch.arange(side, device="cuda") % 2).to(dtype).view(1, 1, side)
+    grid = F.pad(2 * torch.rand(1, 500_000, 1, device="cuda") - 1, (0, 1))
+    exact = F.grid_sample(data.double()[None], grid.double()[None], "bilinear", "border", False)[0]
+    error = (cuda.Texture(data, padding="border").sample(grid) - exact).abs().max()
+    assert error <= (1 if side <= 2048 else 2) / 256 + rounding
+
+
 def test_ties_wrapping_and_wild_coordinates():
     data = torch.tensor([[[1.0, 2, 3, 4]]], device="cuda")
 
@@ -167,6 +177,16 @@ def test_a_run_time_kernel_reads_a_texture_and_writes_a_surface():
         flip(cuda.Texture(image(5, 2, 2)), surface, grid=5, block=24)
     del texture
     assert torch.equal(surface.read(), data.flip(-1))
+
+
+def test_a_pitched_pinned_source_is_read_in_stream_order():
+    host = cuda.fill_(cuda.empty_pitched((1, 50, 100), dtype=torch.float32, pin_memory=True), 1)
+    texture, surface = cuda.Texture(host), cuda.Surface(host.shape, dtype=host.dtype)
+    for write, read in [(texture.write, lambda: texture.level(0)), (surface.write, surface.read)]:
+        new = image(*host.shape)
+        torch.cuda._sleep(200_000_000)
+        write(cuda.copy_(host, new, non_blocking=True))
+        assert torch.equal(read(), new)
 
 
 def test_writing_and_sampling_replay():

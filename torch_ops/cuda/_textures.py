@@ -11,6 +11,7 @@ from torch import Tensor
 from torch_ops import _C
 from torch_ops.cuda._arguments import Device, checked_shape, cuda_device, plain_data, stream_on
 from torch_ops.cuda._lifetime import allocating, refuse_capture, release_with
+from torch_ops.cuda._pitched import copy_
 
 Filter = Literal["nearest", "linear"]
 Padding = Literal["wrap", "border", "reflection", "zeros"]
@@ -73,7 +74,9 @@ class _Arrays:
                 f"{self._name}.write: expected {[*shape]} in {self.dtype}, "
                 f"got {[*tensor.shape]} in {tensor.dtype}"
             )
-        planes = tensor.to(self.device).view(self._channels, *self._extents[0])
+        if tensor.device != self.device:  # Tensor.to would pack pinned rows ahead of the stream.
+            tensor = copy_(torch.empty_like(tensor, device=self.device), tensor)
+        planes = tensor.view(self._channels, *self._extents[0])
         for array, group in zip(self._arrays, planes.split(_MAX_CHANNELS), strict=True):
             array.write(*_layout_of(group), stream_on(self.device))
 
