@@ -64,6 +64,13 @@ def test_one_dma_transfer_crosses_its_chunks():
     assert torch.equal(cuda.copy_(cache.tensor, host).cpu(), host)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_strided_rows_from_another_gpu():
+    cache, rows = of_mebibytes(4), torch.randn(3, MIB // 2, device="cuda:1")[:, ::2]
+    cache.append(rows)
+    assert torch.equal(cache.tensor.cpu(), rows.cpu())
+
+
 def test_bad_input_changes_nothing():
     cache = cuda.GrowableTensor((4, 2), dtype=torch.float32)
     cache.append(torch.ones(3, 2))

@@ -86,6 +86,8 @@ class GrowableTensor:
                 f"GrowableTensor.append: expected rows of shape {[*self.max_shape[1:]]} in "
                 f"{self.dtype}, got shape {[*rows.shape]} in {rows.dtype}"
             )
+        if batch.is_cuda:  # Another GPU would do the copy, and cannot reach our pages.
+            batch = batch.to(self.device)
         with self._lock:
             # Not Tensor.copy_, which cannot tell that an older view of ours overlaps.
             self._resize(len(self) + len(batch), lambda new: copy_(new, batch))
