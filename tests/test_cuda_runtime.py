@@ -27,6 +27,8 @@ for action in (
     lambda: cuda.Texture(torch.zeros(1, 2, 2)),
     lambda: cuda.Surface((2, 2), dtype=torch.uint8),
     lambda: cuda.Multicast(4, dtype=torch.uint8, devices=[0, 1]),
+    lambda: cuda.empty_pitched(4, dtype=torch.uint8),
+    lambda: cuda.empty_pitched(4, dtype=torch.uint8, pin_memory=True),
     cuda.profile("step")(print),
 ):
     with pytest.raises(cuda.UnsupportedError, match="needs (a )?CUDA"):

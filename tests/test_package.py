@@ -15,7 +15,7 @@ import torch_ops
 import torch_ops._build_info as build
 from scripts import environment
 from tests.oracle import ROOT, run_python
-from torch_ops import _compatibility
+from torch_ops import _compatibility, cuda
 
 
 def test_importing_initialises_no_cuda_and_loads_no_second_library(device):
@@ -66,11 +66,19 @@ def test_a_pytorch_for_the_cpu_is_blamed_for_missing_cuda_libraries(monkeypatch)
         _compatibility.load_kernel_library()
 
 
+@pytest.mark.skipif(build.CUDA_OPS, reason="this build has CUDA")
+def test_a_build_without_cuda_names_the_cause_for_cuda_tensors():
+    x, on_cuda = torch.ones(2, 2), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    for op in (torch.ops.torch_ops.linear, torch.ops.torch_ops.gemm, torch.ops.torch_ops.dot):
+        with pytest.raises(cuda.UnsupportedError, match=rf"{op.__name__}.* torch_ops was built"):
+            op.default.redispatch(on_cuda, x, x)
+
+
 @pytest.mark.cuda_build
 def test_a_cpp_program_calls_the_kernel_library(device, tmp_path):
     toolkit, package = Path(setup.find_nvcc()).resolve().parent.parent, ROOT / "torch_ops"
     command = ["c++", "-std=c++20", "-O2", ROOT / "examples/linear.cpp", "-o", tmp_path / "linear"]
-    for headers, libraries in [(ROOT, package), (toolkit, toolkit / "lib64")]:
+    for headers, libraries in [(package, package), (toolkit, toolkit / "lib64")]:
         command += [f"-I{headers}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
     subprocess.run([*command, "-ltorch_ops", "-lcudart"], check=True)
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}

@@ -9,7 +9,8 @@ UnsupportedError.__doc__ = "This build, the driver or the device lacks what was 
 
 def require_cuda_build(feature: str) -> None:
     if not build.CUDA_OPS:
-        cause = "for a PyTorch without CUDA" if build.CUDA_VERSION else "without nvcc"
+        without_nvcc = "without nvcc. Put that on the PATH or set CUDA_HOME, and install again."
+        cause = "for a PyTorch without CUDA" if build.CUDA_VERSION else without_nvcc
         raise UnsupportedError(f"{feature} needs CUDA, but torch_ops was built {cause}")
 
 

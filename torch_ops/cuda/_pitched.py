@@ -9,6 +9,7 @@ from torch import Tensor
 import torch_ops._build_info as build
 from torch_ops import _ops
 from torch_ops._numbers import plain_number
+from torch_ops._support import UnsupportedError
 from torch_ops.cuda._arguments import Device, checked_shape
 from torch_ops.cuda._lifetime import release_with
 
@@ -29,6 +30,9 @@ def empty_pitched(
     *outer, width = checked_shape("empty_pitched", shape, dtype)
     step = PITCH_ALIGNMENT_BYTES // dtype.itemsize
     place = device if device is not None else "cpu" if pin_memory else "cuda"
+    needs_cuda = pin_memory or isinstance(place, int) or torch.device(place).type == "cuda"
+    if needs_cuda and not torch.cuda.is_available():
+        raise UnsupportedError("empty_pitched needs a CUDA device, and there is none")
     padded = (*outer, -(-width // step) * step)
     return torch.empty(padded, dtype=dtype, device=place, pin_memory=pin_memory)[..., :width]
 
