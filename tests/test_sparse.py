@@ -275,6 +275,8 @@ def test_more_than_2_to_the_31_entries_and_elements():
     a = CsrMatrix(starts, columns, values, (len(starts) - 1, 2))
     del columns
     assert (a @ values.new_tensor([5, 2]))[-3:].tolist() == [0, 10, 6]
+    with pytest.raises(RuntimeError, match=rf"fewer than 2\^31 entries, got {entries}"):
+        a.prepare(transpose=True)
 
     x = values.view(-1, 8)
     last_row = scipy.sparse.csr_array(([3], [len(x) - 1], [0, 1]), (1, len(x)))

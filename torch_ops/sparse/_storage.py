@@ -61,6 +61,11 @@ class Storage:
                     "CsrMatrix: a transposed product or x's gradient needs the transposed pattern. "
                     f"Call prepare(transpose=True) before {obstacle}."
                 )
+            if self.values.is_cuda and len(self.values) >= 2**31:  # The limit of torch.sort.
+                raise RuntimeError(
+                    "CsrMatrix: transposing on the GPU takes fewer than 2^31 entries, "
+                    f"got {len(self.values)}"
+                )
             rows, columns = self.coordinates()
             columns, order = columns.sort(stable=True)
             starts = row_starts(columns, self.columns)
@@ -88,7 +93,8 @@ class Storage:
         """As large as the indices, so only a matrix whose values change pays for keeping it."""
         if self._transposed_order is not None:
             return self._transposed_order
-        order = self.coordinates()[1].argsort(stable=True).int()
+        order = self.coordinates()[1].argsort(stable=True)
+        order = order.int() if len(order) < 2**31 else order
         if not _is_capturing(order):  # There it would be filled only by a replay.
             self._transposed_order = order
         return order
