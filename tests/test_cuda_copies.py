@@ -112,14 +112,28 @@ def test_a_dropped_pinned_source_is_not_reused_early(width):
 def test_many_tiny_rows_reach_the_host_in_stream_order(step):
     host, source = torch.zeros(2**19, 3).pin_memory(), noise(2**19 * step).cuda()[::step]
     assert _ops.copy_strided(host[:, 0], source, False, None) == "staging"
-    source.add_(1)  # Loading a kernel would wait for the GPU.
+    source.add_(1)  # Loading a kernel would wait for the GPU, and so might pinning.
+    [torch.zeros(2**19).pin_memory() for _ in range(3)]
     torch.cuda._sleep(400_000_000)
     with torch.inference_mode():
         cuda.copy_(host[:, 2], source.add_(1), non_blocking=True)
     assert not torch.cuda.current_stream().query()
-    torch.zeros(2**19).pin_memory()
+    bystanders = [torch.zeros(2**19).pin_memory() for _ in range(2)]
     again = host.to("cuda", non_blocking=True)
     assert torch.equal(again, torch.stack([source - 2, 0 * source, source], 1))
+    assert not any(each.any() for each in bystanders), "the staging buffer was handed on early"
+
+
+@pytest.mark.gpu
+def test_dma_is_done_with_pageable_memory_when_it_returns():
+    device, host = torch.full((8, 1024), 3.0, device="cuda"), torch.zeros(8, 2048)[:, :1024]
+    torch.cuda._sleep(100_000_000)
+    assert _ops.copy_strided(host, device, True, None) == "dma"
+    assert host.eq(3).all()
+    torch.cuda._sleep(100_000_000)
+    assert _ops.copy_strided(device, host.fill_(4), True, None) == "dma"
+    host.fill_(9)
+    assert device.eq(4).all()
 
 
 @pytest.mark.gpu

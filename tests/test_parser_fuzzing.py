@@ -60,6 +60,7 @@ def test_plan_names(fuzz):
 
 def test_the_tuning_cache(fuzz, tmp_path):
     path, text = tmp_path / STORED.name, STORED.read_text()
+    assert [each.m_max for each in _tuning_cache.read(STORED)[1]] == [8, 320, 384]
     anything = st.recursive(
         st.none()
         | st.booleans()
@@ -99,7 +100,11 @@ def test_the_tuning_cache(fuzz, tmp_path):
 
 
 def test_garbled_ptx_and_source(fuzz):
-    @fuzz(garbled(ADD_PTX[: ADD_PTX.index("{")]), 300)
+    whole_ptx, whole_source = (each[: each.index("{")] for each in (ADD_PTX, AXPY))
+    assert [each.size for each in _ptx.parse_entries(whole_ptx)["add"]] == [8, 8, 8, 4]
+    assert [len(each) for each in _source.declarations_of("axpy", whole_source)] == [5]
+
+    @fuzz(garbled(whole_ptx), 300)
     def _(ptx):
         try:
             entries = _ptx.parse_entries(ptx)
@@ -108,12 +113,7 @@ def test_garbled_ptx_and_source(fuzz):
             return
         assert all(each.size > 0 for parameters in entries.values() for each in parameters)
 
-    @fuzz(
-        garbled(
-            AXPY[: AXPY.index("{")], "__global__ void axpy(A<B<1>, (2>3)> a = {1, 2}, int b[2])"
-        ),
-        300,
-    )
+    @fuzz(garbled(whole_source, "__global__ void axpy(A<B<1>, (2>3)> a = {1, 2}, int b[2])"), 300)
     def _(source):
         for declaration in _source.declarations_of("axpy", _source.without_comments(source)):
             assert all(each in _source.without_comments(source) for each in declaration)

@@ -1,7 +1,7 @@
 """Every tensor op against float64, over shapes, dtypes, strides, offsets and options.
 
 The cases follow from --seed and from the test files that are collected, since Hypothesis borrows
-constants from imported modules. With --long there are 24,000 on each device.
+constants from imported modules. With --long there are 26,000 on the GPU.
 """
 
 import collections
@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import strategies as st
 
 import torch_ops
@@ -22,7 +23,9 @@ from torch_ops import cuda, sparse, tuning
 SHARDS = 8  # For pytest-xdist to spread.
 FLOATS = st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32, torch.float64])
 FACTORS = st.sampled_from([1, 1, 0, -1, 2, 0.5, -1.25])
+TEXEL_DTYPES = [torch.uint8, torch.float16, torch.float32]
 PROPERTIES = {}
+PARTLY_GUARDED = {"sparse_values_gradient", "textures_and_surfaces"}
 
 
 def checked(cases):
@@ -122,8 +125,11 @@ def linear(draw, operands):
             lambda: torch_ops.linear(*arguments, **options, **mode, out=operands[written]),
             new_bytes((*shape[:-1], n), out_dtype, written),
         )
-    except RuntimeError:
+    except RuntimeError as error:
         # An algorithm of cuBLASLt's was listed for an aligned output.
+        if "cannot run" not in str(error):
+            raise
+        operands.notes.add("refused")
         assert written
         assert (mode.get("plan") or "").startswith("cublaslt_")
         operands.check()
@@ -177,11 +183,9 @@ def linear_multi(draw, operands):
     weights, biases = (
         [operands[f"{of} {i}"] for i in range(len(widths))] for of in ("weight", "bias")
     )
-    is_invariant = draw_invariance(draw, operands["x"])
+    mode = draw_mode(operands, operands["x"], weights)
     results = operands.run(
-        lambda: torch_ops.linear_multi(
-            operands["x"], weights, biases, batch_invariant=is_invariant
-        ),
+        lambda: torch_ops.linear_multi(operands["x"], weights, biases, **mode),
         *(new_bytes((*shape[:-1], width), dtype) for width in widths),
     )
     operands.check()
@@ -268,8 +272,8 @@ def dot(draw, operands):
     operands.assert_right(result, x @ y, x.abs() @ y.abs(), out_dtype)
 
 
-@checked(3200)
-def sparse_products(draw, operands):
+def draw_matrix(draw, operands):
+    """The matrix, and on the CPU its entries' rows, columns and values."""
     dtype = draw(st.one_of(FLOATS, st.sampled_from([torch.complex64, torch.complex128])))
     runs = draw(
         st.lists(
@@ -287,7 +291,13 @@ def sparse_products(draw, operands):
     indices = (firsts[rows] + 7919 * torch.arange(len(rows))) % columns
     values = operands.values(indices.shape, dtype)
     given = (each.to(operands.device) for each in (starts, indices.to(starts.dtype), values))
-    a = sparse.CsrMatrix(*given, (len(lengths), columns))
+    return sparse.CsrMatrix(*given, (len(lengths), columns)), rows, indices, values
+
+
+@checked(3200)
+def sparse_products(draw, operands):
+    a, rows, indices, values = draw_matrix(draw, operands)
+    dtype, columns = a.dtype, a.shape[1]
     view = draw(st.sampled_from(["plain", "plain", "T", "H"]))
     if view != "plain":
         a, rows, indices, values = (
@@ -321,26 +331,88 @@ def sparse_products(draw, operands):
     operands.assert_right(settle(operands, written, returned), exact + beta * y, magnitude, dtype)
 
 
+@checked(800)
+def sparse_values_gradient(draw, operands):
+    a, rows, indices, values = draw_matrix(draw, operands)
+    operands.terms = draw(sizes(72 if a.shape[1] <= 3000 else 8))
+    for name, side in zip(("upstream", "x"), a.shape, strict=True):
+        operands.declare(name, (side, operands.terms), a.dtype)
+    operands.place()
+    leaf = values.to(operands.device).requires_grad_()
+    (a.update_values_(leaf) @ operands["x"]).backward(operands["upstream"])
+    operands.check()
+    operands.notes.add("result outside its guards")  # Autograd allocates it.
+
+    terms = operands.exact("upstream")[rows] * operands.exact("x")[indices].conj()
+    operands.assert_right(leaf.grad, terms.sum(1), 2 * terms.abs().sum(1), a.dtype)
+
+
+def draw_elsewhere(operands, name, shape, dtype):
+    """An operand in a buffer of its own: pageable, pinned or on the device."""
+    place = operands.data.draw(st.sampled_from(["cpu", "pinned", operands.device]))
+    other = Operands(operands.data, "cpu" if place == "pinned" else place)
+    other.declare(name, shape, dtype, is_written=True)
+    other.place()
+    if place == "pinned" and operands.device == "cuda":
+        other.buffer = other.buffer.pin_memory()
+    return other
+
+
 @checked(1200)
 def copy_and_fill(draw, operands):
-    shape, dtype = draw(shapes(5000)), draw(st.one_of(FLOATS, st.just(torch.complex128)))
+    shape, non_blocking = draw(shapes(5000)), draw(st.booleans())
+    dtype = draw(st.one_of(FLOATS, st.sampled_from([torch.int8, torch.complex128])))
     operands.declare("device", shape, dtype, is_written=True)
     operands.place()
-    host = Operands(operands.data, "cpu")
-    host.declare("host", shape, dtype, is_written=True)
-    host.place()
-    if draw(st.booleans()) and operands.device == "cuda":
-        host.buffer = host.buffer.pin_memory()
-    sides = [(operands, "device"), (host, "host")]
+    sides = [(operands, "device"), (draw_elsewhere(operands, "other", shape, dtype), "other")]
     (to, to_name), (source, source_name) = draw(st.permutations(sides))
     expected = source.exact(source_name)
     if draw(st.integers(0, 3)) == 3:
-        cuda.fill_(to[to_name], 3)
+        cuda.fill_(to[to_name], 3, non_blocking)
         expected = torch.full_like(expected, 3)
     else:
-        cuda.copy_(to[to_name], source[source_name])
+        cuda.copy_(to[to_name], source[source_name], non_blocking)
+    if non_blocking and operands.device == "cuda":
+        torch.cuda.synchronize()
     source.check()
     assert torch.equal(to.check(to_name), expected.to(dtype))
+
+
+@checked(1200)
+def textures_and_surfaces(draw, operands):
+    if operands.device == "cpu":
+        pytest.skip("they exist only on a GPU")
+    dims, dtype = draw(st.integers(2, 3)), draw(st.sampled_from(TEXEL_DTYPES))
+    shape = draw(st.integers(1, 9)), *(draw(st.integers(1, 140 // dims)) for _ in range(dims))
+    source = draw_elsewhere(operands, "data", shape, dtype)
+    data = source.exact("data")
+    points = draw(st.lists(sizes(40), min_size=1, max_size=3))
+    operands.is_exact = False  # Integers would be the edges alone.
+    operands.declare("grid", (*points, dims), torch.float32)
+    operands.place()
+    padding = draw(st.sampled_from(["zeros", "border", "reflection"]))
+    texture = cuda.Texture(source["data"], padding=padding, mipmaps=draw(st.booleans()))
+    aligned = draw(st.booleans())
+    result = operands.run(
+        lambda: texture.sample(operands["grid"], align_corners=aligned, level=0),
+        new_bytes((shape[0], *points), torch.float32) * operands["grid"].is_contiguous(),
+    )
+    surface = cuda.Surface(source["data"][:4].shape, dtype=dtype)
+    surface.write(source["data"][:4])
+    assert torch.equal(surface.read().cpu().double(), data[:4])
+    assert torch.equal(texture.level(0).cpu().double(), data)
+    operands.check()
+    source.check()
+    if not operands["grid"].is_contiguous():  # Its copy would take the result's place.
+        operands.notes.add("result outside its guards")
+
+    data = data / (255 if dtype == torch.uint8 else 1)
+    grid = operands.exact("grid").reshape(*[1] * dims, math.prod(points), dims)
+    exact = F.grid_sample(data[None], grid, "bilinear", padding, aligned).view(shape[0], *points)
+    spread = data.max().clamp(min=0) - data.min().clamp(max=0)  # The padding may be 0.
+    torch.testing.assert_close(
+        result.cpu().double(), exact, atol=dims / 256 * spread.item(), rtol=0
+    )
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
@@ -368,7 +440,9 @@ def test_property(name, shard, device, pytestconfig, record_property):
     for each in counts.items():
         record_property(*each)
     assert counts["cases"] >= cases
-    assert counts["result outside its guards"] <= max(cases // 4, 10)
+    if name not in PARTLY_GUARDED:
+        # Under --long this leaves 20,000 cases that were computed between guards.
+        assert counts["result outside its guards"] + counts["refused"] <= max(cases // 6, 10)
 
 
 @pytest.mark.gpu

@@ -14,6 +14,11 @@ from torch_ops import _C, cuda, dot, linear, saxpy, scale_, sparse, tuning
 
 pytestmark = pytest.mark.hopper
 
+SPARSE_DTYPES = [
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+]
+
 
 def stops(rows, tokens):
     """M, N, K and the plan."""
@@ -24,6 +29,7 @@ def stops(rows, tokens):
         "two tiles a block": (2 * tokens - 3, 67 * rows, 72, name(rows, tokens, 64, "1x2")),
         "odd N, odd K": (tokens - 3, rows + 3, 131, name(rows, tokens)),
         "copying warps": (tokens - 3, rows + 8, 452, name(rows, tokens, 64, "2x1")),
+        "4-byte copies": (tokens - 3, rows + 8, 454, name(rows, tokens)),
     }
 
 
@@ -58,6 +64,13 @@ def test_the_planners_favourites(shape):
         assert_equal(linear(x, weight, plan=plan), rounded_once(x, weight), plan)
 
 
+@pytest.mark.parametrize("k", [131, 454, 452, 456])
+def test_repacking(k):
+    x, weight = ternary(k, 37).t(), ternary(k, 70).t()
+    for operands in [(x.contiguous(), weight), (x, weight.contiguous())]:
+        assert_equal(linear(*operands, batch_invariant=True), rounded_once(x, weight))
+
+
 def test_the_kernels_around_cublaslt(dtype):
     x, weight = ternary(40, 72, dtype=dtype), ternary(264, 72, dtype=dtype)
     for options in epilogues(40, 264, dtype):
@@ -84,10 +97,10 @@ def test_the_level_1_kernels(any_dtype, size):
 @pytest.mark.parametrize(
     "pattern", ["every lane count", "power law", "fullest tile", "scattered, of every length"]
 )
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.complex128], ids=str)
+@pytest.mark.parametrize("dtype", SPARSE_DTYPES, ids=str)
 def test_the_sparse_kernels(pattern, dtype):
     a, reference = load(pattern, dtype, "cuda")
-    for width in [(), (3,), (8,)]:
+    for width in [(), (3,), (35,), (8,)]:
         x, y = (dense((side, *width), a) for side in reversed(a.shape))
         assert_product_exact(a, reference, x, y)
     assert_product_exact(a.T, reference.T, y, x)
