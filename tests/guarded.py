@@ -145,10 +145,12 @@ class Operands:
             returned = op()
             results = [returned] if isinstance(returned, torch.Tensor) else returned
             taken = {each.data_ptr(): each.nbytes for each in results}
+            # If a smaller result took a hole, the allocator may have lent the rest to a temporary.
+            filled = [nest for nest in nests if taken.get(nest.address, 0) > len(nest.hole) - 512]
             guards = [guard for nest in nests for guard in (nest.left, nest.right)]
-            guards += [nest.hole[taken[nest.address] :] for nest in nests if nest.address in taken]
+            guards += [nest.hole[taken[nest.address] :] for nest in filled]
             assert torch.cat(guards).min().item() == UNTOUCHED, "a result's guard was written"
-        if not all(nest.is_snug and nest.address in taken for nest in nests):
+        if not all(nest.is_snug and nest in filled for nest in nests):
             self.notes.add("result outside its guards")
         return returned
 

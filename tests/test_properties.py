@@ -5,6 +5,7 @@ constants from imported modules. With --long there are 26,000 on the GPU.
 """
 
 import collections
+import contextlib
 import math
 import os
 from types import SimpleNamespace
@@ -86,6 +87,19 @@ def draw_mode(operands, x, weight, *arguments, **options):
     return mode
 
 
+@contextlib.contextmanager
+def may_be_refused(operands, mode, if_given):
+    """An algorithm of cuBLASLt's may not suit an argument that `tuning.plans` cannot be told of."""
+    try:
+        yield
+    except RuntimeError as error:
+        is_named = mode.get("plan", "").startswith("cublaslt_")
+        if not (if_given and is_named and "cannot run" in str(error)):
+            raise
+        operands.check()
+        operands.notes.add("refused")
+
+
 def draw_destination(draw, operands, term, shape, dtype):
     """Declares the optional added term and the output, which may be one. Returns the latter."""
     written = draw(st.sampled_from(["out", "out", term, None]))
@@ -120,19 +134,12 @@ def linear(draw, operands):
     arguments = operands["x"], operands["weight"], operands["bias"]
     options = {"activation": activation, "residual": operands["residual"], "out_dtype": out_dtype}
     mode = draw_mode(operands, *arguments, **options)
-    try:
+    with may_be_refused(operands, mode, if_given=written):
         returned = operands.run(
             lambda: torch_ops.linear(*arguments, **options, **mode, out=operands[written]),
             new_bytes((*shape[:-1], n), out_dtype, written),
         )
-    except RuntimeError as error:
-        # An algorithm of cuBLASLt's was listed for an aligned output.
-        if "cannot run" not in str(error):
-            raise
-        operands.notes.add("refused")
-        assert written
-        assert (mode.get("plan") or "").startswith("cublaslt_")
-        operands.check()
+    if "refused" in operands.notes:
         return
 
     x, weight, bias, residual = map(operands.exact, ("x", "weight", "bias", "residual"))
@@ -183,11 +190,14 @@ def linear_multi(draw, operands):
     weights, biases = (
         [operands[f"{of} {i}"] for i in range(len(widths))] for of in ("weight", "bias")
     )
-    mode = draw_mode(operands, operands["x"], weights)
-    results = operands.run(
-        lambda: torch_ops.linear_multi(operands["x"], weights, biases, **mode),
-        *(new_bytes((*shape[:-1], width), dtype) for width in widths),
-    )
+    mode = draw_mode(operands, operands["x"], weights) if any(widths) else {}
+    with may_be_refused(operands, mode, if_given=any(bias is not None for bias in biases)):
+        results = operands.run(
+            lambda: torch_ops.linear_multi(operands["x"], weights, biases, **mode),
+            *(new_bytes((*shape[:-1], width), dtype) for width in widths),
+        )
+    if "refused" in operands.notes:
+        return
     operands.check()
 
     assert len(results) == len(widths)
