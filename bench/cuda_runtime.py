@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench import command
-from bench.timing import wall_us
+from bench.timing import wall_race, wall_us
 from torch_ops import cuda, linear
 from torch_ops._timing import race
 
@@ -130,21 +130,22 @@ def copies(rounds: int) -> Iterator[Row]:
     """GB/s of a pinned region. It is small enough for PyTorch's temporary to need no new pages."""
     pinned = torch.ones(48 * MIB // 4).pin_memory()
     device = torch.empty_like(pinned, device="cuda")
-
-    def rate(copy: Callable[[Tensor, Tensor, bool], object], to: Tensor, source: Tensor) -> float:
-        times = [wall_us(lambda: copy(to, source, True)) for _ in range(rounds)]
-        return to.nbytes / statistics.median(times) / 1e3
-
     widths = [4**power for power in range(1, 11)]
     layouts = [(width, 2 * width) for width in widths] + [(width, 256) for width in widths[:3]]
-    for width, pitch in [(MIB, MIB), *layouts]:
-        host = pinned.view(-1, pitch // 4)[:, : width // 4]
-        dense = device[: host.numel()].view(host.shape)
-        row: Row = {"case": f"rows of {width} bytes, {pitch} apart"}
-        for way, pair in {"to the GPU": (dense, host), "to the host": (host, dense)}.items():
-            row[f"PyTorch {way}"] = rate(Tensor.copy_, *pair)
-            row[f"ours {way}"] = rate(cuda.copy_, *pair)
-        yield row
+    for width, pitch in layouts:
+        strided = pinned.view(-1, pitch // 4)[:, : width // 4]
+        dense, packed = (each[: strided.numel()].view(strided.shape) for each in (device, pinned))
+        for way, (region, block) in {
+            "to the GPU": ((dense, strided), (dense, packed)),
+            "to the host": ((strided, dense), (packed, dense)),
+        }.items():
+            calls: dict[str, Callable[[], object]] = {
+                "contiguous": functools.partial(Tensor.copy_, *block, True),
+                "PyTorch": functools.partial(Tensor.copy_, *region, True),
+                "ours": functools.partial(cuda.copy_, *region, True),
+            }
+            rates = {name: dense.nbytes / us / 1e3 for name, us in wall_race(calls, rounds).items()}
+            yield {"case": f"rows of {width} bytes, {pitch} apart, {way}", **rates}
 
 
 def main() -> None:

@@ -81,4 +81,18 @@ def wall_us(function: Callable[[], object], count: int = 1) -> float:
     return (time.perf_counter() - start) * 1e6 / count
 
 
+def wall_race(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The median ``wall_us`` of calls that a graph cannot hold.
+
+    They alternate. A timed call follows an untimed one, so that the host's caches are as the
+    contender itself leaves them.
+    """
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(4 * rounds + 1):
+        for name, call in calls.items():
+            call()
+            times[name].append(wall_us(call))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
 MODES = {"chained": chained, "mixed": mixed, "alone": alone, "host": host}
