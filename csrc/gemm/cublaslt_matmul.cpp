@@ -205,6 +205,7 @@ std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics_within(std::size
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, addend_layout(problem_).alignment_bytes);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem_.out.alignment_bytes);
 
+  // There is no preference for the cluster, but it suggests none larger than the target.
   cublasLtMatmulDescOpaque_t operation = operation_;
   if (has_only_pairs_) set(operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, 2);
 
