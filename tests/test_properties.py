@@ -41,8 +41,19 @@ def sizes(most):
     return st.one_of(edges, st.integers(1, most), beside, st.integers(0, 9))
 
 
+# cuBLASLt splits a long K among its blocks. The second kind leaves a few terms beyond whole blocks.
+LONG_K = st.one_of(
+    st.integers(525, 4096).map((8).__mul__),
+    st.integers(66, 511).map(lambda blocks: 64 * blocks + 8),
+    st.integers(4200, 32768),
+)
+ONE_IN_SIX = st.sampled_from([False] * 5 + [True])
+
+
 def draw_layer(draw):
     """x's shape, and N."""
+    if draw(ONE_IN_SIX):
+        return (draw(st.integers(1, 16)), draw(LONG_K)), draw(sizes(96))
     batch = draw(st.sampled_from([(), (), (), (2,), (1, 3), None]))
     m, n = draw(sizes(300)) // math.prod(batch or ()), draw(sizes(600))
     k = draw(
@@ -73,6 +84,10 @@ def draw_mode(operands, x, weight, *arguments, **options):
     draw = operands.data.draw
     choice, index, unlisted = draw(st.integers(0, 3)), draw(st.integers(0, 999)), draw(ANY_PLAN)
     mode = {"batch_invariant": draw_invariance(draw, x)}
+    if x.is_cuda and x.shape[-1] >= 4200 and choice != 3 and not mode["batch_invariant"]:
+        listed = tuning.plans(x, weight, *arguments, **options)
+        plans = [plan for plan in listed if plan.startswith("cublaslt")] or ["cublaslt"]
+        return mode | {"plan": plans[index % len(plans)]}
     if choice == 2 and (plans := tuning.plans(x, weight, *arguments, **options, **mode)):
         mode["plan"] = plans[index % len(plans)]
     if choice == 3 and x.is_cuda:
@@ -212,6 +227,8 @@ def linear_multi(draw, operands):
 def gemm(draw, operands):
     dtype, batch = draw(FLOATS), draw(st.lists(st.integers(0, 3), max_size=2))
     m, n, k = draw(sizes(140)), draw(sizes(140)), draw(sizes(520))
+    if draw(ONE_IN_SIX):
+        batch, m, n, k = batch[:1], draw(st.integers(1, 16)), draw(sizes(64)), draw(LONG_K)
     of_a, of_b = (
         [size if draw(st.booleans()) else 1 for size in batch][draw(st.integers(0, 2)) :]
         for _ in "ab"

@@ -2,12 +2,15 @@
 
 import itertools
 import json
+import sys
 
+import numpy as np
 import pytest
 import torch
 
 from tests.oracle import assert_exact, launched_kernels, run_python, shifted, ternary
-from torch_ops import _C, _tuner, _tuning_cache, linear, tuning
+from torch_ops import _C, _exact_products, _tuner, _tuning_cache, linear, tuning
+from torch_ops import __main__ as command_line
 from torch_ops._tuning_cache import Entry, Gpu
 
 pytestmark = pytest.mark.usefixtures("cache_directory")
@@ -42,11 +45,79 @@ def test_the_ranges_of_m_leave_no_gap():
         ({"model_or_shapes": torch.nn.ReLU()}, "found no linear layer"),
         ({"model_or_shapes": [(8, 8)], "dtype": torch.int8}, "got torch.int8"),
         ({"model_or_shapes": [(8, 8)], "batch_sizes": [0]}, "positive batch sizes"),
+        ({"model_or_shapes": [(8, 8)], "batch_sizes": "16"}, r"16 or \[1, 16\], got '16'"),
+        ({"model_or_shapes": [(8, 8)], "batch_sizes": 1.5}, "batch sizes, .* got 1.5"),
+        ({"model_or_shapes": [(8, 8)], "dtype": "int4"}, "'bfloat16' or 'bf16', got 'int4'"),
+        ({"model_or_shapes": [(8, 8)], "dtype": ["bf16"]}, r"got \['bf16'\]"),
     ],
 )
 def test_bad_requests(arguments, message):
     with pytest.raises(ValueError, match=message):
         tuning.tune(**arguments)
+
+
+@pytest.mark.parametrize("source", ["6144x4096", None, 64, torch.ones(3, 2)])
+def test_what_is_neither_a_model_nor_shapes(source):
+    with pytest.raises(TypeError, match=r"tune: expected a model, or \(N, K\) pairs such as"):
+        tuning.tune(source)
+
+
+@pytest.mark.parametrize("batch_sizes", [16, np.int64(16), np.array(16), torch.tensor([9, 16])])
+def test_batch_sizes_may_be_one_number_or_an_array(batch_sizes):
+    assert _tuner._ranges_holding(batch_sizes) == [(9, 16)]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("bfloat16", torch.bfloat16),
+        ("BF16", torch.bfloat16),
+        ("torch.float16", torch.float16),
+        ("fp16", torch.float16),
+        ("half", torch.float16),
+        ("fp32", torch.float32),
+        ("fp64", torch.float64),
+    ],
+)
+def test_a_dtype_may_be_named(monkeypatch, name, expected):
+    assert _tuner.tunable_dtype(name) == expected
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="needs a CUDA device"):
+        tuning.tune([(8, 8)], dtype=name, batch_sizes=16)
+
+
+@pytest.mark.parametrize(
+    ("words", "shapes", "dtypes", "sizes"),
+    [
+        ("", [(6144, 4096)], [torch.bfloat16, torch.float16], None),
+        ("--dtype bfloat16 64x32", [(64, 32)], [torch.bfloat16], None),
+        ("--m 1 16 64x32", [(64, 32)], [torch.bfloat16, torch.float16], [1, 16]),
+        ("8x8 --m 1 4X2 --dtype fp16 half 2x2", [(8, 8), (4, 2), (2, 2)], [torch.float16], [1]),
+        ("--m=1 --m 9 --dtype=bf16 -- 8x8", [(8, 8)], [torch.bfloat16], [1, 9]),
+    ],
+)
+def test_the_command_takes_shapes_anywhere(monkeypatch, words, shapes, dtypes, sizes):
+    asked = []
+
+    def tune(shapes, dtype, batch_sizes):
+        asked.append((shapes, dtype, batch_sizes))
+        return []
+
+    monkeypatch.setattr(tuning, "tune", tune)
+    monkeypatch.setattr(sys, "argv", ["torch_ops", "tune", *words.split()])
+    command_line.main()
+    assert asked == [(shapes, each, sizes) for each in dtypes]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("--dtype bf16 int4", "got 'int4'"), ("--m 1 64x", "such as 6144x4096, got '64x'")],
+)
+def test_the_command_refuses_before_it_tunes(monkeypatch, capsys, words, message):
+    monkeypatch.setattr(sys, "argv", ["torch_ops", "tune", *words.split()])
+    with pytest.raises(SystemExit):
+        command_line.main()
+    assert message in capsys.readouterr().err
 
 
 class ScriptedStopwatch:
@@ -88,6 +159,80 @@ class ScriptedStopwatch:
 )
 def test_the_fastest_plan_wins_if_it_is_clearly_faster(times, fickle, winner):
     assert _tuner._tune_range(ScriptedStopwatch(times, fickle), 257, 320).plan == winner
+
+
+class FaultyStopwatch(ScriptedStopwatch):
+    """Its plans compute on the CPU, and the `faulty` ones drop the last term at the given M."""
+
+    def __init__(self, times, faulty, fickle):
+        super().__init__(times, fickle)
+        self.faulty = faulty
+        self.signs = _exact_products.random_signs(self.n, self.k, torch.empty(0, dtype=self.dtype))
+
+    def untuned_plan(self, x):
+        return super().untuned_plan(x if isinstance(x, int) else len(x))
+
+    def linear(self, x, weight, plan, out):
+        k = self.k - (self.faulty.get(plan) == len(x))
+        return linear(x[:, :k], weight[:, :k], out=out)
+
+
+@pytest.mark.parametrize(
+    ("times", "faulty", "span", "winner"),
+    [
+        ({"sm90_a": 10, "sm90_b": 5, "sm90_c": 8}, {"sm90_b": 4}, (1, 8), "sm90_c"),
+        ({"sm90_a": 10, "sm90_b": 5, "sm90_c": 8}, {"sm90_b": 1, "sm90_c": 8}, (1, 8), "sm90_a"),
+        ({"sm90_a": 10, "sm90_b": 20}, {"sm90_a": 8}, (1, 8), "sm90_b"),
+        ({"sm90_a": 10, "sm90_b": 10}, {"sm90_b": 257}, (257, 320), "sm90_a"),
+    ],
+    ids=["the fastest", "the two fastest", "the planner's", "one of the planner's"],
+)
+def test_a_plan_with_wrong_results_is_not_kept(monkeypatch, times, faulty, span, winner):
+    stopwatch = FaultyStopwatch(times, faulty, fickle=span[0] > 256)
+    monkeypatch.setattr(_tuner, "linear", stopwatch.linear)
+    with pytest.warns(UserWarning, match="gives wrong results for float16 64 x 64") as caught:
+        assert _tuner._exact_winner(stopwatch, *span).plan == winner
+    assert [str(each.message).split()[3] for each in caught] == [f"{plan}," for plan in faulty]
+
+
+def test_tuning_stops_if_every_plan_is_wrong(monkeypatch):
+    stopwatch = FaultyStopwatch({"sm90_a": 10}, {"sm90_a": 3}, fickle=False)
+    monkeypatch.setattr(_tuner, "linear", stopwatch.linear)
+    with (
+        pytest.warns(UserWarning, match="leaving out sm90_a"),
+        pytest.raises(RuntimeError, match="no plan gives the right results"),
+    ):
+        _tuner._exact_winner(stopwatch, 1, 8)
+
+
+def test_the_tuners_oracle_is_exact_across_its_pieces(monkeypatch, device, any_dtype):
+    monkeypatch.setattr(_exact_products, "PIECE_ELEMENTS", 3 * 5000)
+    like = torch.empty(0, dtype=any_dtype, device=device)
+    x, weight = (_exact_products.random_signs(rows, 5000, like) for rows in (7, 11))
+    assert x.unique().tolist() == [-1, 1]
+    in_integers = x.cpu().long() @ weight.cpu().long().T
+    assert torch.equal(_exact_products.product(x, weight).cpu(), in_integers.to(any_dtype))
+
+
+@pytest.mark.gpu
+def test_a_fast_wrong_plan_never_reaches_the_cache(monkeypatch):
+    def with_an_idle_cublaslt(x, weight, plan, out):
+        if plan != "cublaslt":
+            return linear(x, weight, plan=plan, out=out)
+        return out.zero_()
+
+    monkeypatch.setattr(_tuner, "linear", with_an_idle_cublaslt)
+    with pytest.warns(UserWarning, match="leaving out cublaslt, which gives wrong results"):
+        [entry] = tuning.tune([(4096, 4096)], dtype="fp16", batch_sizes=4, progress=False)
+    assert entry.plan not in (None, "cublaslt")
+    assert _tuning_cache.active_entries(this_gpu()) == [entry]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:tune")
+def test_right_plans_pass_the_check(any_dtype):
+    entries = tuning.tune([(80, 14088)], dtype=any_dtype, batch_sizes=[4, 300], progress=False)
+    assert [entry.m_max for entry in entries] == [8, 320]
 
 
 def test_a_models_layers_are_tuned_once_each_in_the_dtype_that_they_will_run_in():

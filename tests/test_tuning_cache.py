@@ -10,6 +10,7 @@ import pytest
 
 from tests.oracle import run_python
 from torch_ops import _tuning_cache as cache
+from torch_ops.__main__ import describe_tuning
 from torch_ops._tuning_cache import Entry, Gpu
 
 GPU = Gpu("NVIDIA H100 80GB HBM3", 132)
@@ -64,10 +65,15 @@ UNUSABLE = {
     "nested without end": ("[" * 200_000, "damaged"),
     "another program's": ('{"version": 1}', "'format_version' is missing"),
     "entry of no fields": (FORMAT_1.replace('"entries": [', '"entries": [3,'), "damaged"),
-    "size as text": (FORMAT_1.replace("6144", '"6144"'), "got '6144'"),
+    "size as text": (FORMAT_1.replace("6144", '"6144"'), "as 'n', got '6144'"),
+    "fraction": (FORMAT_1.replace("2048", "2048.5"), "in entry 3, expected a positive whole"),
+    "SMs as text": (FORMAT_1.replace("132", '"132"'), "as 'sm_count', got '132'"),
+    "version of zero": (FORMAT_1.replace("130000", "0"), "as 'cublas_version', got 0"),
+    "misspelt field": (FORMAT_1.replace('"m_max": 320', '"m_mx": 320'), "2, 'm_max' is missing"),
+    "empty plan": (FORMAT_1.replace(PLAN, ""), "in entry 1, plan must be"),
     "huge size": (FORMAT_1.replace("6144", "9" * 30), "positive whole number"),
     "backward range": (FORMAT_1.replace('"m_min": 1,', '"m_min": 9,'), "m_min <= m_max"),
-    "unknown dtype": (FORMAT_1.replace("bfloat16", "int4"), "int4"),
+    "unknown dtype": (FORMAT_1.replace("bfloat16", "int4"), "as 'dtype', got 'int4'"),
     "unknown plan": (FORMAT_1.replace(PLAN, "fastest"), "got 'fastest'"),
     "oversized": (FORMAT_1 + " " * cache.MAX_FILE_BYTES, "16 MiB"),
     "another GPU's": (FORMAT_1.replace("H100 80GB HBM3", "H200"), "it describes NVIDIA H200"),
@@ -83,6 +89,40 @@ def test_an_unusable_file_gives_one_warning_and_the_defaults(path, kind):
     assert str(path) in warning
     assert cause in warning
     assert cache.active_entries(GPU) == []
+
+
+def with_typed_entry(**fields):
+    document = json.loads(FORMAT_1)
+    document["entries"].append({"dtype": "bf16", "n": 6144, "k": 4096} | fields)
+    return json.dumps(document)
+
+
+@pytest.mark.parametrize("version", [{}, {"cublas_version": None}])
+def test_a_typed_entry_for_cublaslt_needs_no_version_and_overrides_an_earlier_one(path, version):
+    path.write_text(with_typed_entry(m_min=5, m_max=16, plan="cublaslt", **version))
+    assert warnings_of(cache.activate_cache) == []
+    assert cache.active_entries(GPU) == [
+        Entry("bfloat16", 6144, 4096, 1, 4, PLAN),
+        Entry("bfloat16", 6144, 4096, 5, 16, "cublaslt"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "plan", "field"),
+    [("bfloat16", ITS_ENTRIES[2].plan, "'cublas_version'"), ("float32", PLAN, "'dtype'")],
+)
+def test_an_entry_that_can_never_apply_is_left_out_with_a_warning(path, dtype, plan, field):
+    path.write_text(with_typed_entry(dtype=dtype, m_min=5, m_max=16, plan=plan))
+    [warning] = warnings_of(cache.activate_cache)
+    assert f"{dtype} 6144 x 4096, M = 5..16" in warning
+    assert field in warning
+    assert cache.active_entries(GPU) == ITS_ENTRIES[:1]
+
+
+def test_info_counts_the_entries_that_have_expired(path):
+    path.write_text(FORMAT_1)
+    cache.activate_cache()
+    assert describe_tuning(GPU) == "1 tuned plans, and 1 for another cuBLASLt: tune again"
 
 
 def test_a_pipe_in_its_place_does_not_hang_the_import(path):
@@ -104,6 +144,9 @@ def test_a_new_range_replaces_only_what_it_covers():
         (31, 100, PLAN),
     ]
     assert cache.merged([narrow], [wide]) == [wide]
+    across = Entry("float16", 8, 8, 19, 31, "cublaslt")
+    spans = [(e.m_min, e.m_max) for e in cache.merged([wide, narrow], [across])]
+    assert spans == [(1, 18), (19, 31), (32, 100)]
 
 
 def test_a_damaged_file_is_set_aside_and_not_overwritten(path):

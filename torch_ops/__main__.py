@@ -3,13 +3,16 @@
 import argparse
 import platform
 import re
+import sys
 
 import torch
 
 import torch_ops
 import torch_ops._build_info as build
-from torch_ops import _C, _ops, _tuning_cache
+from torch_ops import _C, _ops
 from torch_ops._cache_directory import cache_directory
+from torch_ops._tuner import tunable_dtype
+from torch_ops._tuning_cache import Gpu, active_entries, expired_entries
 
 
 def weight_shape(text: str) -> tuple[int, int]:
@@ -38,16 +41,33 @@ def print_info() -> None:
     if devices == 0:
         print("device     no GPU in use: linear runs on the CPU")
     for index in range(devices):
+        print(f"cuda:{index}     {describe_gpu(index)}")
+
+
+def describe_gpu(index: int) -> str:
+    gpu = torch.cuda.get_device_properties(index)
+    hardware = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs"
+    try:
+        _C.check_kernels_load(index)
         with torch.cuda.device(index):
             device = _C.describe_device(torch.cuda.current_stream().cuda_stream)
-        obstacle = device.sm90_obstacle
-        tuned = _tuning_cache.active_entries(_tuning_cache.Gpu(device.name, device.sm_count))
-        print(
-            f"cuda:{index}     {device.name}, sm_{device.compute_capability}, "
-            f"{device.sm_count} SMs; "
-            f"{f'cuBLASLt only, as {obstacle}' if obstacle else 'the Hopper kernel runs'}; "
-            f"{len(tuned)} tuned plans"
-        )
+    except RuntimeError as error:
+        return f"{hardware}; our kernels cannot run: {error}"
+    obstacle = device.sm90_obstacle
+    route = f"cuBLASLt only, as {obstacle}" if obstacle else "the Hopper kernel runs"
+    return f"{hardware}; {route}; {describe_tuning(Gpu(device.name, device.sm_count))}"
+
+
+def describe_tuning(gpu: Gpu) -> str:
+    tuned = f"{len(active_entries(gpu))} tuned plans"
+    expired = len(expired_entries(gpu))
+    return f"{tuned}, and {expired} for another cuBLASLt: tune again" if expired else tuned
+
+
+def with_shapes_first(words: list[str]) -> list[str]:
+    """An option that takes a list would swallow a shape after it. No other value has an x."""
+    command, rest = words[:1], [word for word in words[1:] if word != "--"]
+    return command + sorted(rest, key=lambda word: not re.match(r"\d.*[xX]", word))
 
 
 def main() -> None:
@@ -64,26 +84,32 @@ def main() -> None:
         help="weight shapes (default: 6144x4096)",
     )
     tune.add_argument(
-        "--dtype", nargs="+", choices=[*_C.DType.__members__], default=["bfloat16", "float16"]
+        "--dtype",
+        nargs="+",
+        action="extend",
+        help="bfloat16, float16, float32 or float64, or bf16 and so on (default: the first two)",
     )
-    tune.add_argument("--m", nargs="+", type=int, help="batch sizes (default: all up to 8192)")
-    arguments = parser.parse_args()
+    tune.add_argument(
+        "--m", nargs="+", action="extend", type=int, help="batch sizes (default: all up to 8192)"
+    )
+    arguments = parser.parse_args(with_shapes_first(sys.argv[1:]))
     if arguments.command == "info":
         print_info()
         return
     try:
+        dtypes = dict.fromkeys(map(tunable_dtype, arguments.dtype or ["bfloat16", "float16"]))
         entries = [
             entry
-            for name in arguments.dtype
+            for dtype in dtypes
             for entry in torch_ops.tuning.tune(
-                arguments.shapes, dtype=getattr(torch, name), batch_sizes=arguments.m
+                arguments.shapes, dtype=dtype, batch_sizes=arguments.m
             )
         ]
     except (ValueError, RuntimeError) as error:
         parser.exit(1, f"{error}\n")
     for entry in entries:
         plan = entry.plan or "the planner's choice"
-        print(f"{entry.dtype} {entry.n} x {entry.k}, M = {entry.m_min}..{entry.m_max}: {plan}")
+        print(f"{entry.scope}: {plan}")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """The tuning cache: one JSON file for each kind of GPU. docs/tuning.md describes the format."""
 
+import bisect
 import dataclasses
 import fcntl
 import json
 import os
 import re
+import reprlib
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 import torch_ops._build_info as build
@@ -17,6 +20,13 @@ from torch_ops._cache_directory import cache_directory
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 16 << 20
+# What people type, and what is stored.
+DTYPE_NAMES = {
+    **dict.fromkeys(["float16", "fp16", "half"], "float16"),
+    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
+    **dict.fromkeys(["float32", "fp32", "float"], "float32"),
+    **dict.fromkeys(["float64", "fp64", "double"], "float64"),
+}
 
 
 class UnusableCacheError(Exception):
@@ -47,16 +57,41 @@ class Entry:
     m_min: int
     m_max: int
     plan: str | None
-    cublas_version: int | None = None  # Set for cuBLASLt's plans, which hold for that one only.
+    cublas_version: int | None = None  # A plan of cuBLASLt's holds for that one only.
 
     @property
     def layer(self) -> tuple[str, int, int]:
         return self.dtype, self.n, self.k
 
+    @property
+    def scope(self) -> str:
+        return f"{self.dtype} {self.n} x {self.k}, M = {self.m_min}..{self.m_max}"
+
+    @property
+    def flaw(self) -> str | None:
+        """Why a well-formed entry, which someone will have typed, can never apply."""
+        plan = self.plan or ""
+        if plan.startswith("cublaslt_") and self.cublas_version is None:
+            return (
+                "an algorithm of cuBLASLt needs its 'cublas_version', "
+                "which `python -m torch_ops info` prints"
+            )
+        if plan.startswith("sm90") and self.dtype not in ("float16", "bfloat16"):
+            return "the Hopper kernel takes only float16 and bfloat16 as 'dtype'"
+        return None
+
+    @property
+    def has_expired(self) -> bool:
+        """A plain "cublaslt" names no algorithm, so without a version it holds for all."""
+        if not (self.plan or "").startswith("cublaslt") or self.cublas_version is None:
+            return False
+        return not build.CUDA_VERSION or self.cublas_version != _C.cublaslt_version()
+
     def native(self, gpu: Gpu) -> _C.TunedPlan:
         dtype = _C.DType.__members__[self.dtype]
         sizes = (self.n, self.k, self.m_min, self.m_max)
-        return _C.TunedPlan(gpu.name, gpu.sm_count, dtype, *sizes, self.plan or "cublaslt")
+        plan = "cublaslt" if self.plan is None else self.plan
+        return _C.TunedPlan(gpu.name, gpu.sm_count, dtype, *sizes, plan)
 
 
 # What this process knows, including winners that could not be written.
@@ -71,8 +106,6 @@ def read(path: Path) -> tuple[Gpu, list[Entry]]:
             raise UnusableCacheError(f"it is not a file of at most {MAX_FILE_BYTES >> 20} MiB")
         # From bytes, json finds the encoding and skips a BOM.
         gpu, entries = _parse(json.loads(path.read_bytes()))
-    except KeyError as error:
-        raise UnusableCacheError(f"it is damaged: {error} is missing or unknown") from error
     except (ValueError, TypeError, RuntimeError) as error:
         raise UnusableCacheError(f"it is damaged: {error}") from error
     if gpu.file_name != path.name:
@@ -80,47 +113,65 @@ def read(path: Path) -> tuple[Gpu, list[Entry]]:
     return gpu, entries
 
 
-def _parse(document: Any) -> tuple[Gpu, list[Entry]]:  # noqa: ANN401
-    version = _count(document["format_version"])
+def _parse(document: object) -> tuple[Gpu, list[Entry]]:
+    version = _count(document, "format_version")
     if version > FORMAT_VERSION:
         raise NewerCacheError(f"its format, {version}, is from a newer torch_ops")
-    if not isinstance(document["gpu"], str) or not isinstance(document["entries"], list):
-        raise TypeError("expected a name as 'gpu' and a list as 'entries'")
-    gpu = Gpu(document["gpu"], _count(document["sm_count"]))
+    gpu = Gpu(_field(document, "gpu", str, "a name"), _count(document, "sm_count"))
     entries = []
-    for fields in document["entries"]:
-        n, k, m_min, m_max = (_count(fields[name]) for name in ("n", "k", "m_min", "m_max"))
-        cublas_version = fields.get("cublas_version") and _count(fields["cublas_version"])
-        entry = Entry(fields["dtype"], n, k, m_min, m_max, fields["plan"], cublas_version)
-        if m_min > m_max or not isinstance(entry.plan, str | None):
-            raise ValueError(f"expected m_min <= m_max and a name or null as 'plan' in {fields}")
-        entry.native(gpu)  # Checks the dtype and the plan's name.
-        entries.append(entry)
+    for number, fields in enumerate(_field(document, "entries", list, "a list"), start=1):
+        try:
+            entries.append(_parse_entry(fields))
+            entries[-1].native(gpu)  # Checks the plan's name.
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"in entry {number}, {error}") from error
     return gpu, entries
 
 
-def _count(value: object) -> int:
-    if type(value) is not int or not 0 < value < 2**31:
-        raise ValueError(f"expected a positive whole number, got {value!r}")
+def _parse_entry(fields: Any) -> Entry:  # noqa: ANN401
+    dtype = _field(fields, "dtype", str, "a name")
+    if dtype not in DTYPE_NAMES:
+        raise ValueError(f"expected one of {[*_C.DType.__members__]} as 'dtype', got {dtype!r}")
+    n, k, m_min, m_max = (_count(fields, name) for name in ("n", "k", "m_min", "m_max"))
+    if m_min > m_max:
+        raise ValueError(f"expected m_min <= m_max, got {m_min} and {m_max}")
+    plan = _field(fields, "plan", str | None, "a name or null")
+    version = None if fields.get("cublas_version") is None else _count(fields, "cublas_version")
+    return Entry(DTYPE_NAMES[dtype], n, k, m_min, m_max, plan, version)
+
+
+def _field(fields: object, name: str, kind: type | UnionType, expected: str) -> Any:  # noqa: ANN401
+    if not isinstance(fields, dict):
+        raise ValueError(f"expected an object with '{name}', got {reprlib.repr(fields)}")
+    if name not in fields:
+        raise ValueError(f"'{name}' is missing")
+    if not isinstance(fields[name], kind) or isinstance(fields[name], bool):
+        raise ValueError(f"expected {expected} as '{name}', got {reprlib.repr(fields[name])}")
+    return fields[name]
+
+
+def _count(fields: object, name: str) -> int:
+    expected = "a positive whole number below 2^31"
+    value: int = _field(fields, name, int, expected)
+    if not 0 < value < 2**31:
+        raise ValueError(f"expected {expected} as '{name}', got {reprlib.repr(value)}")
     return value
 
 
 def merged(old: Iterable[Entry], new: Iterable[Entry]) -> list[Entry]:
-    """Where ranges overlap the new entry wins, and the old one keeps the rest of its range."""
+    """Where ranges overlap the later entry wins, and the earlier keeps the rest of its range."""
     layers: dict[tuple[str, int, int], list[Entry]] = {}
     for entry in (*old, *new):
+        disjoint = layers.setdefault(entry.layer, [])  # In the order of M.
+        first = bisect.bisect_left(disjoint, entry.m_min, key=lambda each: each.m_max)
+        end = bisect.bisect_right(disjoint, entry.m_max, key=lambda each: each.m_min)
         parts = [entry]
-        for earlier in layers.get(entry.layer, []):
-            if earlier.m_min < entry.m_min:
-                parts.append(
-                    dataclasses.replace(earlier, m_max=min(earlier.m_max, entry.m_min - 1))
-                )
-            if earlier.m_max > entry.m_max:
-                parts.append(
-                    dataclasses.replace(earlier, m_min=max(earlier.m_min, entry.m_max + 1))
-                )
-        layers[entry.layer] = parts
-    return sorted((e for parts in layers.values() for e in parts), key=lambda e: (e.layer, e.m_min))
+        if first < end and disjoint[first].m_min < entry.m_min:
+            parts.insert(0, dataclasses.replace(disjoint[first], m_max=entry.m_min - 1))
+        if first < end and disjoint[end - 1].m_max > entry.m_max:
+            parts.append(dataclasses.replace(disjoint[end - 1], m_min=entry.m_max + 1))
+        disjoint[first:end] = parts
+    return [entry for layer in sorted(layers) for entry in layers[layer]]
 
 
 def _write_merged(path: Path, gpu: Gpu, entries: list[Entry]) -> None:
@@ -176,21 +227,22 @@ def activate_cache() -> None:
     for path in paths:
         try:
             gpu, entries = read(path)
-            _known[gpu] = entries
         except (OSError, UnusableCacheError) as error:
             _warn_once(path, f"ignoring the tuning cache {path} and using the defaults: {error}")
+            continue
+        _known[gpu] = merged([], [e for e in entries if not e.flaw])  # Typed ones may overlap.
+        if flaws := [f"the entry for {e.scope}, as {e.flaw}" for e in entries if e.flaw]:
+            _warn_once(path, f"in {path}, ignoring {'; and '.join(flaws)}")
     _hand_to_planner()
 
 
 def active_entries(gpu: Gpu) -> list[Entry]:
     """The entries that name a plan which is still valid."""
-    cublas_version = _C.cublaslt_version() if build.CUDA_VERSION else None
-    return [
-        entry
-        for entry in _known.get(gpu, [])
-        if entry.plan
-        and (not entry.plan.startswith("cublaslt") or entry.cublas_version == cublas_version)
-    ]
+    return [e for e in _known.get(gpu, []) if e.plan and not (e.flaw or e.has_expired)]
+
+
+def expired_entries(gpu: Gpu) -> list[Entry]:
+    return [entry for entry in _known.get(gpu, []) if entry.has_expired]
 
 
 def _hand_to_planner() -> None:

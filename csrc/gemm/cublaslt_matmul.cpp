@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "gemm/device_factors.h"
+#include "torch_ops/core/cublaslt_split_k.h"
 #include "torch_ops/core/error.h"
 #include "torch_ops/runtime/context.h"
 
@@ -38,6 +39,8 @@ constexpr std::array<AlgorithmField, 9> kAlgorithmFields{{
     {CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID, 2},
     {CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, 2},
 }};
+constexpr int kIdField = 0;
+constexpr int kSplitField = 3;
 constexpr int kReductionField = 4;
 constexpr int kClusterField = 8;
 
@@ -48,6 +51,24 @@ void check(cublasStatus_t status, const char* action) {
   if (status != CUBLAS_STATUS_SUCCESS) {
     fail("cuBLASLt could not ", action, ": ", cublasLtGetStatusName(status));
   }
+}
+
+CublasLtPlan::Algorithm fields_of(const cublasLtMatmulAlgo_t& algorithm) {
+  CublasLtPlan::Algorithm fields{};
+  for (std::size_t i = 0; i < fields.size(); ++i) {
+    check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, kAlgorithmFields[i].attribute,
+                                               &fields[i], kAlgorithmFields[i].bytes, nullptr),
+          "describe an algorithm");
+  }
+  return fields;
+}
+
+CublasLtPlan::Algorithm with_sound_split(CublasLtPlan::Algorithm fields, std::int64_t k) {
+  const auto split = static_cast<std::int32_t>(fields[kSplitField]);
+  fields[kSplitField] = sound_split(fields[kIdField], k, split);
+  if (split > 1 && fields[kSplitField] == 1)
+    fields[kReductionField] = CUBLASLT_REDUCTION_SCHEME_NONE;
+  return fields;
 }
 
 // Our own, so that nothing we do can disturb PyTorch's. A handle is safe to share among threads.
@@ -223,30 +244,25 @@ std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics_within(std::size
 std::vector<CublasLtPlan> Matmul::suggestions() const {
   std::vector<CublasLtPlan> plans;
   for (const cublasLtMatmulHeuristicResult_t& result : heuristics()) {
-    CublasLtPlan::Algorithm fields{};
-    for (std::size_t i = 0; i < fields.size(); ++i) {
-      check(cublasLtMatmulAlgoConfigGetAttribute(&result.algo, kAlgorithmFields[i].attribute,
-                                                 &fields[i], kAlgorithmFields[i].bytes, nullptr),
-            "describe an algorithm");
-    }
-    const CublasLtPlan plan{fields};
+    const CublasLtPlan plan{with_sound_split(fields_of(result.algo), problem_.k)};
     if (std::ranges::find(plans, plan) == plans.end()) plans.push_back(plan);
   }
   return plans;
 }
 
 bool Matmul::select(const CublasLtPlan& plan) {
-  if (plan.algorithm) return select_named(*plan.algorithm);
-  if (has_only_pairs_) {
-    return std::ranges::any_of(suggestions(), [&](const CublasLtPlan& each) {
-      return each.algorithm && select_named(*each.algorithm);
-    });
+  if (plan.algorithm) return select_named(with_sound_split(*plan.algorithm, problem_.k));
+  for (const cublasLtMatmulHeuristicResult_t& result : heuristics()) {
+    const CublasLtPlan::Algorithm suggested = fields_of(result.algo);
+    const CublasLtPlan::Algorithm sound = with_sound_split(suggested, problem_.k);
+    if (sound == suggested && !has_only_pairs_) {
+      algorithm_ = result.algo;
+      workspace_bytes_ = result.workspaceSize;
+      return workspace_bytes_ <= max_workspace_bytes_;
+    }
+    if (select_named(sound)) return true;
   }
-  const auto results = heuristics();
-  if (results.empty()) return false;
-  algorithm_ = results.front().algo;
-  workspace_bytes_ = results.front().workspaceSize;
-  return workspace_bytes_ <= max_workspace_bytes_;
+  return false;
 }
 
 bool Matmul::select_named(const CublasLtPlan::Algorithm& fields) {
@@ -255,9 +271,9 @@ bool Matmul::select_named(const CublasLtPlan::Algorithm& fields) {
   const runtime::SetUpDuringCapture set_up;
   if ((fields[kReductionField] & ~kAllowedReductions) != 0 ||
       (has_only_pairs_ && !fits_a_pair(fields[kClusterField])) ||
-      cublasLtMatmulAlgoInit(handle_, compute_type(problem_),
-                             data_type(accumulator_dtype(problem_.dtype)), in, in, out, out,
-                             static_cast<int>(fields[0]), &algorithm_) != CUBLAS_STATUS_SUCCESS) {
+      cublasLtMatmulAlgoInit(
+          handle_, compute_type(problem_), data_type(accumulator_dtype(problem_.dtype)), in, in,
+          out, out, static_cast<int>(fields[kIdField]), &algorithm_) != CUBLAS_STATUS_SUCCESS) {
     return false;
   }
   for (std::size_t i = 1; i < fields.size(); ++i) {

@@ -23,7 +23,8 @@ class Matmul {
   // The algorithms that cuBLASLt suggests, its favourite first.
   [[nodiscard]] std::vector<CublasLtPlan> suggestions() const;
 
-  // Whether cuBLASLt has such an algorithm for this problem.
+  // Whether cuBLASLt has such an algorithm for this problem. A split of K that would drop terms is
+  // lowered until it does not.
   [[nodiscard]] bool select(const CublasLtPlan& plan);
 
   [[nodiscard]] std::size_t workspace_bytes() const;

@@ -1,0 +1,27 @@
+"""Products whose right answer is known to the bit, whatever the order of their sums."""
+
+import torch
+from torch import Tensor
+
+PIECE_ELEMENTS = 1 << 23
+
+
+def random_signs(rows: int, columns: int, like: Tensor) -> Tensor:
+    """All 1 or -1. There is no 0, so each term that is lost or counted twice changes its sum."""
+    return like.new_empty(rows, columns).random_(2).mul_(2).sub_(1)
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """``x @ weight.T`` for such signs, rounded once.
+
+    It is computed in another type, and so by other kernels than any that it is to be held against,
+    and in pieces, since a large weight may not fit in float64.
+    """
+    other = torch.float32 if x.dtype == torch.float64 else torch.float64
+    rows = max(1, PIECE_ELEMENTS // max(x.shape[1], 4096))
+    result = x.new_empty(len(x), len(weight))
+    for tokens, band in zip(x.split(rows), result.split(rows), strict=True):
+        converted = tokens.to(other)
+        for features, piece in zip(weight.split(rows), band.split(rows, dim=1), strict=True):
+            piece.copy_(converted @ features.to(other).T)
+    return result
