@@ -154,7 +154,8 @@ class Estimate {
   double token_tiles_ = tiles_.token_patches * cluster_.along_tokens;
   double boxes_ = ceil_div(tiles_.k_boxes, cluster_.split_k);
   double steps_ = std::ceil(boxes_ / geometry_.shared.stage_boxes);
-  double slabs_ = weights_ * ceil_div(tiles_.tile_rows, kSlabRows);
+  // A kernel multiplies all of its slabs, also those that the tile leaves empty.
+  double slabs_ = config_.consumers * config_.slabs;
   // Over several waves, the ragged tiles give back some of what they lack.
   double tokens_ =
       one_wave_ ? tiles_.tile_tokens : (tiles_.tile_tokens + tiles_.m / token_tiles_) / 2;

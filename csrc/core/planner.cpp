@@ -101,9 +101,6 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
                                    const RankedPlan& best) {
   const LinearProblem& problem = group.first();
   if (problem.batch_invariant) return nullptr;
-  if (group.has_transposed_weight()) {
-    return "the Hopper kernel would have to copy the transposed weight";
-  }
   // Its kernels for odd sizes are slow, and it needs more kernels for groups and most epilogues.
   const bool at_its_best = group.layers().size() == 1 && problem.is_aligned() &&
                            problem.activation == Activation::kNone &&
@@ -147,17 +144,28 @@ const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& dev
   return problem.batch_invariant && sums_something ? "cuBLASLt is not batch-invariant" : nullptr;
 }
 
+const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device) {
+  if (const char* why = sm90::obstacle(kind.dtype, device)) return why;
+  if (kind.has_transposed_weight && !kind.batch_invariant) {
+    return "the Hopper kernel would have to copy the transposed weight";
+  }
+  return nullptr;
+}
+
 PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device) {
-  const std::vector<RankedPlan> ranked = rank_sm90_plans(group, device);
+  const LinearProblem& problem = group.first();
+  const char* why = why_always_cublaslt(
+      {problem.dtype, group.has_transposed_weight(), problem.batch_invariant}, device);
+  if (why == nullptr) why = sm90::obstacle(group, device);
+  const auto ranked = why == nullptr ? rank_sm90_plans(group, device) : std::vector<RankedPlan>();
   if (ranked.empty()) {
-    const char* why = sm90::obstacle(group, device);
     if (why == nullptr) why = "no plan of the Hopper kernel fits";
     require(plan_obstacle(group, device, CublasLtPlan{}) == nullptr,
             "batch_invariant=True needs the Hopper kernel, but ", why);
     return {CublasLtPlan{}, why};
   }
-  if (const char* why = why_cublaslt_is_faster(group, device, ranked.front())) {
-    return {CublasLtPlan{}, why};
+  if (const char* faster = why_cublaslt_is_faster(group, device, ranked.front())) {
+    return {CublasLtPlan{}, faster};
   }
   return {ranked.front().plan, concat("the lowest estimate among ", ranked.size(), " plans")};
 }

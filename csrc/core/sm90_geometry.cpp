@@ -138,10 +138,14 @@ int weight_piece_bytes(const LinearGroup& group, const Geometry& geometry) {
 
 }  // namespace
 
-const char* obstacle(const LinearGroup& group, const DeviceDescription& device) {
+const char* obstacle(DType dtype, const DeviceDescription& device) {
   if (!device.sm90_obstacle.empty()) return device.sm90_obstacle.c_str();
+  return size_bytes(dtype) == 2 ? nullptr : "the Hopper kernel takes float16 and bfloat16 only";
+}
+
+const char* obstacle(const LinearGroup& group, const DeviceDescription& device) {
   const LinearProblem& first = group.first();
-  if (size_bytes(first.dtype) != 2) return "the Hopper kernel takes float16 and bfloat16 only";
+  if (const char* why = obstacle(first.dtype, device)) return why;
   for (const LinearProblem& layer : group.layers()) {
     if (std::min({layer.m, layer.n, layer.k}) == 0) return "there is nothing to multiply";
   }

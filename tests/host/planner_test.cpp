@@ -46,6 +46,36 @@ TEST(Planner, GivesAGroupOneLaunchAtEveryM) {
   }
 }
 
+TEST(Planner, GivesEveryConsumerOfAGatedTileRows) {
+  for (const auto& [n, k] : {std::pair{14336, 4096}, {11008, 4096}, {3584, 8192}}) {
+    for (int m = 256; m <= 1024; m += 8) {
+      const LinearProblem gate = bf16(m, n, k);
+      const LinearGroup group = LinearGroup::gated(gate, gate.weight);
+      sm90::Geometry geometry{};
+      const Sm90Plan plan = std::get<Sm90Plan>(choose_plan(group, h100()).plan);
+      ASSERT_EQ(sm90::lay_out(group, h100(), plan, geometry), nullptr);
+      const int consumers = sm90::kKernelConfigs.at(geometry.config).consumers;
+      EXPECT_GT(geometry.tiles.tile_rows, (consumers - 1) * sm90::kSlabRows) << m << " x " << n;
+    }
+  }
+}
+
+TEST(Planner, ChoosesAsItSaysForAKindOfLayer) {
+  for (const DeviceDescription& device : {h100(), a100()}) {
+    for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
+      for (const bool is_transposed : {false, true}) {
+        const char* why = why_always_cublaslt({dtype, is_transposed, false}, device);
+        for (const int m : {1, 200, 5000}) {
+          LinearProblem problem = LinearProblem::contiguous(m, 4096, 4096, dtype);
+          problem.weight.transposed = is_transposed;
+          problem.activation = Activation::kRelu;
+          EXPECT_EQ(picks_cublaslt(problem, device), why != nullptr);
+        }
+      }
+    }
+  }
+}
+
 TEST(Planner, TakesALoneLayerInBraces) {
   EXPECT_EQ(choose_plan({8, 64, 64}, a100()).reason, "the GPU is not a Hopper");
 }

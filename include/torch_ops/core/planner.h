@@ -24,6 +24,17 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDe
 const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& device,
                           const Plan& plan);
 
+// What picks a layer's back end before its sizes are known.
+struct LayerKind {
+  DType dtype;
+  bool has_transposed_weight;
+  bool batch_invariant;
+};
+
+// Why choose_plan never gives such a layer to the Hopper kernel. If null, that kernel gets every
+// group and activation, and the plain product at all sizes but those where cuBLASLt is faster.
+const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device);
+
 struct PlanChoice {
   Plan plan;
   std::string reason;

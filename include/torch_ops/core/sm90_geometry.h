@@ -43,7 +43,8 @@ struct Geometry {
   std::int64_t repacked_x_bytes;
 };
 
-// Why no Sm90Plan can run this problem, or null.
+// Why no Sm90Plan can run this type, or this problem; else null.
+const char* obstacle(DType dtype, const DeviceDescription& device);
 const char* obstacle(const LinearGroup& group, const DeviceDescription& device);
 
 // Why this plan cannot, or null, in which case `geometry` is filled in.
