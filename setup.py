@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +14,26 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 CUDA_MAJOR = "13"
+DEFAULT_ARCHITECTURES = ["8.0", "9.0+PTX"]
+OLDEST_ARCHITECTURE = 75  # That CUDA 13 compiles for.
+# The words that PyTorch's own build and its extensions' take in TORCH_CUDA_ARCH_LIST.
 NAMED_ARCHITECTURES = {
+    "Kepler": "3.5",
+    "Kepler+Tesla": "3.7",
+    "Maxwell": "5.0 5.2",
+    "Maxwell+Tegra": "5.3",
+    "Pascal": "6.0 6.1",
+    "Volta": "7.0",
+    "Volta+Tegra": "7.2",
     "Turing": "7.5+PTX",
-    "Ampere": "8.0;8.6+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ampere+Tegra": "8.7",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
-    "Blackwell": "10.0;12.0+PTX",
+    "Blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "Blackwell+Tegra": "11.0",
+    "Common": "7.5 8.0 8.6 8.9 9.0 10.0 12.0+PTX",
+    "All": "7.5 8.0 8.6 8.7 8.9 9.0 10.0 10.3 11.0 12.0 12.1+PTX",
 }
 
 
@@ -29,18 +44,53 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
 
 
-def cuda_targets(arch_list: str) -> list[str]:
-    """nvcc's names for a TORCH_CUDA_ARCH_LIST."""
-    for name, versions in NAMED_ARCHITECTURES.items():
-        arch_list = arch_list.replace(name, versions)
+def output_of(*command: str) -> str:
+    """Nothing if the program is absent or fails."""
+    if not shutil.which(command[0]):
+        return ""
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    return result.stdout if result.returncode == 0 else ""
+
+
+def present_architectures(nvcc: str) -> list[str]:
+    """Those of this machine's GPUs that nvcc has machine code for. A newer one takes the PTX."""
+    present = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").split()
+    known = output_of(nvcc, "--list-gpu-code").split()
+    return sorted({each for each in present if f"sm_{each.replace('.', '')}" in known}, key=float)
+
+
+def architectures_in(arch_list: str, present: Collection[str]) -> list[str]:
+    """A TORCH_CUDA_ARCH_LIST in numbers."""
+    native = [*present, f"{max(present, key=float)}+PTX"] if present else DEFAULT_ARCHITECTURES
+    names = NAMED_ARCHITECTURES | dict.fromkeys(["native", "Auto"], " ".join(native))
+    entries = []
+    for word in arch_list.replace(";", " ").split():
+        name = word.removesuffix("+PTX") or word
+        entries += names.get(name, name).split()
+        if name != word:
+            entries[-1] = entries[-1].removesuffix("+PTX") + "+PTX"
+    return entries or [*DEFAULT_ARCHITECTURES, *present]
+
+
+def cuda_targets(arch_list: str, present: Collection[str] = ()) -> list[str]:
+    """nvcc's names for a TORCH_CUDA_ARCH_LIST. An empty one is the default and the GPUs present."""
     targets = []
-    for entry in arch_list.replace(";", " ").split() or ["8.0", "9.0+PTX"]:
-        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)
+    for entry in architectures_in(arch_list, present):
+        # In 8.6(8.0), the second is the PTX to compile from. The GPU's own serves it as well.
+        match = re.fullmatch(r"(\d+)\.(\d)([af]?)(?:\(\d+\.\d\))?(\+PTX)?", entry)
         if not match:
-            sys.exit(f"TORCH_CUDA_ARCH_LIST: expected entries like 8.0 or 9.0+PTX, got '{entry}'")
-        targets.append(f"sm_{match[1]}{match[2]}")
-        if match[3]:
-            targets.append(f"compute_{match[1]}{match[2]}")
+            sys.exit(
+                "TORCH_CUDA_ARCH_LIST: expected entries like 8.0, 9.0+PTX, Hopper or native, "
+                f"with spaces or semicolons between them, got '{entry}'"
+            )
+        number = int(match[1] + match[2])
+        if number < OLDEST_ARCHITECTURE:
+            print(f"torch_ops: leaving out {entry}, which CUDA 13 has dropped.", file=sys.stderr)
+            continue
+        code = f"{110 if number == 101 else number}{match[3]}"  # CUDA 13 renamed Thor's.
+        targets += [f"sm_{code}", f"compute_{code}"] if match[4] else [f"sm_{code}"]
+    if not targets:
+        sys.exit(f"TORCH_CUDA_ARCH_LIST: expected a GPU of 7.5 or later, got '{arch_list}'")
     return list(dict.fromkeys(targets))
 
 
@@ -86,7 +136,8 @@ def cmake_options() -> dict[str, object]:
             f"torch_ops needs a PyTorch built for CUDA {CUDA_MAJOR} or for the CPU, "
             f"but {torch.version} is built for CUDA {torch.cuda_version}."
         )
-    targets = cuda_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    targets = cuda_targets(arch_list, present_architectures(nvcc)) if nvcc else []
     return {
         # The real one, so that a virtual environment on top of it is no reason to start afresh.
         "Python_EXECUTABLE": Path(sys.executable).resolve(),

@@ -22,15 +22,18 @@ target_link_libraries(torch_ops PUBLIC CUDA::cudart PRIVATE CUDA::cublasLt CUDA:
 set_property(TARGET torch_ops PROPERTY INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib" ${CUDAToolkit_LIBRARY_DIR}
              /usr/local/cuda/lib64)
 
-file(GLOB portable_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/gemm/*.cpp csrc/gemm/*.cu
-     csrc/gemm/sm90/*.cpp csrc/blas1/*.cpp csrc/blas1/*.cu csrc/sparse/*.cpp csrc/sparse/*.cu
-     csrc/jit/*.cpp csrc/copy/*.cpp csrc/copy/*.cu csrc/texture/*.cu)
+file(GLOB portable_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/runtime/*.cu csrc/gemm/*.cpp
+     csrc/gemm/*.cu csrc/gemm/sm90/*.cpp csrc/blas1/*.cpp csrc/blas1/*.cu csrc/sparse/*.cpp
+     csrc/sparse/*.cu csrc/jit/*.cpp csrc/copy/*.cpp csrc/copy/*.cu csrc/texture/*.cu)
 target_sources(torch_ops PRIVATE ${portable_sources})
 target_include_directories(torch_ops PRIVATE csrc)
 foreach(code IN LISTS TORCH_OPS_PORTABLE_TARGETS)
   string(REPLACE sm_ compute_ arch ${code})
   target_compile_options(torch_ops PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=${arch},code=${code}>")
 endforeach()
+list(JOIN TORCH_OPS_PORTABLE_TARGETS " " targets)
+set_property(SOURCE csrc/runtime/cuda_check.cpp PROPERTY COMPILE_DEFINITIONS
+             "TORCH_OPS_PORTABLE_TARGETS=\"${targets}\"")
 
 set(config_count 0)
 if(TORCH_OPS_SM90)

@@ -193,3 +193,12 @@ def test_it_is_received_only_once():
     assert len(pickle.loads(message)) == 0
     with pytest.raises(RuntimeError, match="only once"):
         pickle.loads(message)
+
+
+def test_a_view_is_refused_by_multiprocessing_with_the_remedy():
+    cache = cuda.GrowableTensor((8, 4), dtype=torch.float32)
+    cache.append(torch.ones(3, 4))
+    for view in (cache.tensor, cache.tensor[1:].T, torch.nn.Parameter(cache.tensor)):
+        with pytest.raises(TypeError, match=r"Send the GrowableTensor itself, .* `.clone\(\)`"):
+            ForkingPickler.dumps({"rows": view})
+    assert pickle.loads(pickle.dumps(cache.tensor)).eq(1).all()

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.oracle import assert_equal, assert_exact, nan_like, rounded_once, ternary
+from tests.oracle import assert_equal, assert_exact, nan_like, rounded_once, run_python, ternary
 from tests.sparse_oracle import assert_product_exact, dense, load, popular_pattern
 from torch_ops import _C, cuda, dot, gemm, jit, linear, sparse, tuning
 from torch_ops.cuda._partitions import share_out
@@ -155,3 +155,16 @@ def test_cublaslt_in_the_spare_sms_which_take_no_large_cluster(any_dtype):
                 gemm(x.expand(2, m, k).clone(), weight.T.expand(2, k, n).clone())[1], expected
             )
         spare.join()
+
+
+@pytest.mark.hopper
+def test_cublaslt_in_the_spare_sms_with_our_kernel_off():
+    script = """
+import torch
+from torch_ops import _C, cuda
+from tests import test_cuda_partitions as here
+device = _C.describe_device(cuda.partition_sms([120, None])[1].stream.cuda_stream)
+assert device.sm90_obstacle and device.resident_clusters[2] > 0
+here.test_cublaslt_in_the_spare_sms_which_take_no_large_cluster(torch.bfloat16)
+"""
+    run_python("-c", script, TORCH_OPS_DISABLE_SM90="1")

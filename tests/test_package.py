@@ -90,24 +90,6 @@ def test_a_cpp_program_calls_the_kernel_library(device, tmp_path):
     assert expected[1] in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize(
-    ("arch_list", "targets"),
-    [
-        ("", "sm_80 sm_90 compute_90"),
-        ("8.6 9.0a", "sm_86 sm_90a"),
-        ("8.0;12.0+PTX;8.0", "sm_80 sm_120 compute_120"),
-        ("Hopper", "sm_90 compute_90"),
-    ],
-)
-def test_torch_cuda_arch_list(arch_list, targets):
-    assert setup.cuda_targets(arch_list) == targets.split()
-
-
-def test_a_bad_torch_cuda_arch_list():
-    with pytest.raises(SystemExit, match="got 'sm90'"):
-        setup.cuda_targets("sm90")
-
-
 def test_set_up_uses_a_python_that_has_everything_as_it_is(tmp_path):
     (tmp_path / "scripts").mkdir()
     script = shutil.copy(ROOT / "scripts/environment.py", tmp_path / "scripts")

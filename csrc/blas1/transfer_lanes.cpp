@@ -66,8 +66,8 @@ void for_each_chunk(std::int64_t chunks,
 
   std::atomic<std::int64_t> next = 0;
   const auto drive = [&](std::optional<Lane>& lane) {
+    const runtime::DeviceScope scope(device);  // First, as a new thread starts out on device 0.
     const runtime::SetUpDuringCapture beside_any_capture;
-    check(cudaSetDevice(device), "select the device");
     if (!lane) lane.emplace();
     for (std::int64_t chunk = next++; chunk < chunks; chunk = next++) process(*lane, chunk);
   };

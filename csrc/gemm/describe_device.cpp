@@ -8,6 +8,7 @@
 #include "torch_ops/gemm.h"
 #include "torch_ops/runtime/context.h"
 #include "torch_ops/runtime/cuda_check.h"
+#include "torch_ops/runtime/launch.h"
 
 namespace torch_ops {
 namespace {
@@ -33,11 +34,13 @@ DeviceDescription query(int device, int partition_sms, cudaStream_t stream) {
   description.sm_count = partition_sms > 0 ? partition_sms : properties.multiProcessorCount;
   description.is_partition = partition_sms > 0;
   description.sm90_obstacle = sm90_obstacle(description.compute_capability);
-  if (description.sm90_obstacle.empty()) {
+  // cuBLASLt needs them too, where a partition may not hold its clusters.
+  if (description.sm90_obstacle.empty() ||
+      (description.is_partition && description.compute_capability >= 90)) {
     description.resident_clusters[1] = description.sm_count;
     for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
       description.resident_clusters[blocks] =
-          std::min(sm90::resident_clusters(blocks, stream), description.sm_count / blocks);
+          std::min(runtime::resident_clusters(blocks, stream), description.sm_count / blocks);
     }
   }
   return description;

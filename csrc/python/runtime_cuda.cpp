@@ -3,6 +3,7 @@
 
 #include "python/bindings.h"
 #include "torch_ops/copy.h"
+#include "torch_ops/runtime/launch.h"
 #include "torch_ops/runtime/multicast.h"
 #include "torch_ops/runtime/profiled_range.h"
 #include "torch_ops/runtime/sm_partition.h"
@@ -156,6 +157,7 @@ void bind_runtime(py::module_& module) {
   bind_partitions(module);
   bind_textures(module);
   module.def("device_features", device_features);
+  module.def("check_kernels_load", check_kernels_load);
   py::class_<OpenRange>(module, "ProfiledRange")
       .def(py::init(
           [](const std::string& name) { return OpenRange{std::make_unique<ProfiledRange>(name)}; }))

@@ -1,9 +1,27 @@
 #include "torch_ops/runtime/context.h"
 
+#include <map>
+#include <mutex>
+
 #include "torch_ops/runtime/cuda_check.h"
 #include "torch_ops/runtime/driver.h"
 
 namespace torch_ops::runtime {
+namespace {
+
+// The one that the runtime API uses. It is never released, which would destroy what was made in it.
+CUcontext primary_context(const Driver& calls, int device) {
+  static std::mutex mutex;
+  static auto& by_device = *new std::map<int, CUcontext>;
+  const std::scoped_lock lock(mutex);
+  if (const auto found = by_device.find(device); found != by_device.end()) return found->second;
+  CUcontext context = nullptr;
+  calls.check(calls.device_primary_ctx_retain(&context, device),
+              concat("start a context on cuda:", device));
+  return by_device[device] = context;
+}
+
+}  // namespace
 
 bool has_usable_device() {
   int count = 0;
@@ -55,6 +73,26 @@ int sm_count(cudaStream_t stream) {
     check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "count the SMs");
   }
   return count;
+}
+
+DeviceScope::DeviceScope(int device) : DeviceScope(driver(), device) {}
+
+DeviceScope::DeviceScope(const Driver& calls, int device) : calls_(calls) {
+  calls.check(calls.ctx_push_current(primary_context(calls, device)), "switch to a device");
+}
+
+DeviceScope::~DeviceScope() {
+  CUcontext left = nullptr;
+  calls_.ctx_pop_current.function(&left);  // A driver that could push can pop.
+}
+
+void clean_up_on(int device, const std::function<cudaError_t()>& step) noexcept {
+  try {
+    const DeviceScope scope(device);
+    if (step() != cudaSuccess) cudaGetLastError();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    // The device is out of reach after a fork and at exit, and then so is what there was to clean.
+  }
 }
 
 }  // namespace torch_ops::runtime

@@ -35,13 +35,9 @@ CudaArray::Level describe(cudaArray_t level) {
           0};
 }
 
-// A destructor must not leave an error for the thread's next caller to find.
 template <class Handle>
 void destroy_later(Undo& undo, int device, cudaError_t (*destroy)(Handle), Handle handle) {
-  undo.add([=] {
-    const DeviceScope scope(device);
-    if (destroy(handle) != cudaSuccess) cudaGetLastError();
-  });
+  undo.add([=] { clean_up_on(device, [=] { return destroy(handle); }); });
 }
 
 }  // namespace

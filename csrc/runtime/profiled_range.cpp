@@ -36,9 +36,7 @@ ProfiledRange::ProfiledRange(const std::string& name) : device_(current_device()
 ProfiledRange::~ProfiledRange() {
   nvtxRangePop();
   const std::scoped_lock lock(open_ranges().mutex);
-  if (--open_ranges().by_device[device_] > 0) return;
-  const DeviceScope scope(device_);
-  cudaProfilerStop();
+  if (--open_ranges().by_device[device_] == 0) clean_up_on(device_, cudaProfilerStop);
 }
 
 }  // namespace torch_ops::runtime

@@ -37,8 +37,9 @@ SmPartition::SmPartition(const SmGroups& groups, int first, int count, bool with
   check(driver().green_ctx_stream_create(&stream_, context, CU_STREAM_NON_BLOCKING, 0),
         "create a green context's stream");
   undo_.add([this] { driver().stream_destroy(stream_); });
+  sm_count_ = partition_sm_count(stream_);
 }
 
-int SmPartition::sm_count() const { return partition_sm_count(stream_); }
+int SmPartition::sm_count() const { return sm_count_; }
 
 }  // namespace torch_ops::runtime

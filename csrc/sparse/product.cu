@@ -56,7 +56,8 @@ void launch_scattered_spmv(const Operands<T>& operands, PopularX<T> popular, cud
   const auto shared_bytes = [&](int teams) {
     return teams * sizeof(TeamStorage<T>) + popular.places * sizeof(T);
   };
-  if (shared_bytes(kMaxTeams<T>) > runtime::allow_all_shared_memory(kernel)) popular.places = 0;
+  const std::size_t most_bytes = runtime::allow_all_shared_memory(kernel);
+  if (shared_bytes(kMaxTeams<T>) > most_bytes) popular.places = 0;
   if (popular.places > 0) {
     runtime::launch_early(gather_popular_kernel<T>, {ceil_div(popular.places, 256), 256}, stream,
                           operands, popular);
@@ -65,12 +66,15 @@ void launch_scattered_spmv(const Operands<T>& operands, PopularX<T> popular, cud
                           stream, operands, popular, tiles, kMaxTeams<T>);
     return;
   }
-  constexpr int kSharedPercent = sizeof(T) <= 4 ? 28 : 42;  // Just what an SM's teams need.
-  const int teams = std::clamp<std::int64_t>(tiles / sms, 1, 4);
+  constexpr std::size_t kSmBytes = (sizeof(T) <= 4 ? 64 : 96) << 10;  // Just what its teams need.
+  const int shared_percent = 100 * std::min(kSmBytes, most_bytes) / most_bytes;
+  // Four teams on complex doubles would not fit Turing's 64 KiB.
+  const int most_teams = std::min<std::size_t>(4, most_bytes / sizeof(TeamStorage<T>));
+  const int teams = std::clamp<std::int64_t>(tiles / sms, 1, most_teams);
   const int run_tiles = teams * std::clamp<std::int64_t>(tiles / (64 * sms), 1, 4);
   runtime::launch_early(
       kernel,
-      {ceil_div(tiles, run_tiles), dim3(kSpmvThreads, teams), shared_bytes(teams), kSharedPercent},
+      {ceil_div(tiles, run_tiles), dim3(kSpmvThreads, teams), shared_bytes(teams), shared_percent},
       stream, operands, popular, tiles, run_tiles);
 }
 

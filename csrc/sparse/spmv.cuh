@@ -93,10 +93,15 @@ class Spmv {
 };
 
 // For each SM. More would take shared memory out of the L1 that x needs.
+#if __CUDA_ARCH__ >= 800
 template <class T>
 inline constexpr int kSpmvBlocks = sizeof(T) <= 4   ? 12
                                    : sizeof(T) == 8 ? 9
                                                     : 1;
+#else  // Turing's SM has 1024 threads and 64 KiB.
+template <class T>
+inline constexpr int kSpmvBlocks = sizeof(T) <= 8 ? 4 : 1;
+#endif
 
 template <class T>
 __global__ __launch_bounds__(kSpmvThreads, kSpmvBlocks<T>) void spmv_kernel(

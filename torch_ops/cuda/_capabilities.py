@@ -20,6 +20,7 @@ _NEEDS = {
     "cooperative_launch": "cooperative launches",
     "profiling": "a profiler switch",
 }
+_WITH_KERNELS = ("textures", "pitched_copies", "multicast")
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,5 @@ def require(feature: str, device: torch.device) -> None:
         sm_groups(device)
     elif feature != "profiling" and not _C.device_features(device.index)[feature]:
         raise UnsupportedError(f"{device} lacks {_NEEDS[feature]}")
+    if feature in _WITH_KERNELS:
+        _C.check_kernels_load(device.index)

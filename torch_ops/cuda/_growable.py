@@ -15,8 +15,14 @@ from torch_ops import _C, _ops
 from torch_ops.cuda import _handover
 from torch_ops.cuda._arguments import Device, checked_shape, cuda_device, plain_data
 from torch_ops.cuda._capabilities import require
+from torch_ops.cuda._foreign_views import refusing_to_be_sent
 from torch_ops.cuda._lifetime import allocating, refuse_capture, release_with
 from torch_ops.cuda._pitched import copy_
+
+_SENDING_A_VIEW = (
+    "a view of a GrowableTensor cannot go to another process. Send the GrowableTensor itself, "
+    "which shares its rows, or a copy made with `.clone()`."
+)
 
 
 class _Memory:
@@ -55,7 +61,7 @@ class GrowableTensor:
         self._tensor = self._first_rows(0, alias=None)
 
     def __len__(self) -> int:
-        return len(self._tensor)
+        return self._tensor.shape[0]
 
     def __repr__(self) -> str:
         return f"<GrowableTensor with {len(self)} rows of {[*self.max_shape]}, {self.dtype}>"
@@ -127,9 +133,10 @@ class GrowableTensor:
         claim = _Claim(self._memory, rows * self._row_bytes)
         shape = (rows, *self.max_shape[1:])
         with torch.inference_mode(False):
-            return _ops.tensor_over(
+            tensor = _ops.tensor_over(
                 self.data_ptr(), shape, self.dtype, self.device.index, claim, alias
             )
+        return refusing_to_be_sent(tensor, _SENDING_A_VIEW)
 
 
 def _send(sent: GrowableTensor) -> tuple[Callable[..., GrowableTensor], tuple[object, ...]]:

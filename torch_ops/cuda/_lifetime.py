@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from torch_ops import _C
+from torch_ops._allocation import making_room
 
 _Result = TypeVar("_Result")
 _retired: deque[tuple[object, Sequence[torch.device]]] = deque()
@@ -47,20 +47,9 @@ def _became_idle(devices: Sequence[torch.device]) -> bool:
 
 
 def allocating(feature: str, allocate: Callable[[], _Result]) -> _Result:
-    """Has PyTorch give up its cache if memory is short, and names the feature in errors."""
+    """Calls `allocate` once what was put off is released, and PyTorch's cache too if need be."""
     release_retired()
-    try:
-        try:
-            return allocate()
-        except _C.OutOfMemoryError:
-            if torch.cuda.is_current_stream_capturing():
-                raise
-        torch.cuda.empty_cache()
-        return allocate()
-    except _C.OutOfMemoryError as error:
-        raise torch.OutOfMemoryError(f"{feature}: {error}") from None
-    except RuntimeError as error:
-        raise type(error)(f"{feature}: {error}") from None
+    return making_room(feature, allocate)
 
 
 def refuse_capture(feature: str) -> None:

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from torch_ops import _C, _ops
 from torch_ops.cuda._arguments import Device, checked_shape, cuda_device, plain_data, stream_on
+from torch_ops.cuda._foreign_views import refusing_to_be_sent
 from torch_ops.cuda._lifetime import allocating, refuse_capture, release_with
 
 _STORE_BYTES = 16
+_SENDING_A_VIEW = "a Multicast's tensor cannot go to another process. Send its `.clone()`."
 
 
 class _Memory:
@@ -32,10 +34,11 @@ class Multicast:
         self.devices = [cuda_device("Multicast", device) for device in devices]
         refuse_capture("Creating a Multicast")
         self._memory = _Memory(self.devices, math.prod(self.shape) * dtype.itemsize)
-        self.tensors = [
+        tensors = [
             _ops.tensor_over(address, self.shape, dtype, device.index, self._memory, None).zero_()
             for address, device in zip(self._memory.buffer.addresses, self.devices, strict=True)
         ]
+        self.tensors = [refusing_to_be_sent(tensor, _SENDING_A_VIEW) for tensor in tensors]
 
     def broadcast_(self, source: Tensor) -> "Multicast":
         """Writes `source` to all the tensors, in the order of every device's current stream."""

@@ -34,22 +34,4 @@ const void* load_kernel(int config, DType dtype, bool has_siblings) {
   return kernel;
 }
 
-int resident_clusters(int cluster_blocks, cudaStream_t stream) {
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension, {}, {}};
-  cluster.val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
-  const cudaLaunchConfig_t launch{dim3(cluster_blocks),
-                                  dim3(kKernelConfigs[0].threads()),
-                                  kFullSmSharedBytes,
-                                  stream,
-                                  &cluster,
-                                  1};
-  const void* kernel = load_kernel(0, DType::kBFloat16, /*has_siblings=*/false);
-  int clusters = 0;
-  if (cudaOccupancyMaxActiveClusters(&clusters, kernel, &launch) != cudaSuccess) {
-    cudaGetLastError();  // A small partition refuses large clusters.
-    return 0;
-  }
-  return clusters;
-}
-
 }  // namespace torch_ops::sm90

@@ -19,12 +19,13 @@ __device__ __forceinline__ float sigmoid_gated(float x, float exponent) {
 }
 
 // x Phi(x) = relu(x) - |x| Phi(-|x|), and log2 Phi(-a) is nearly a parabola. The polynomial is a
-// minimax fit on [0, 8], weighted by the effect on the result. It keeps falling up to the clamp.
+// minimax fit on [0, 8], weighted by the effect on the result. Beyond 8 it keeps falling, so
+// the tail vanishes. Only +inf needs the clamp: -inf gives inf * 0, which is NaN as in PyTorch.
 __device__ __forceinline__ float gelu(float x) {
   constexpr float kLogTail[] = {-3.86143427e-07F, 7.29128624e-06F, -2.07671328e-05F,
                                 -0.000567308336F, 0.00766489329F,  -0.0529385917F,
                                 -0.459053785F,    -1.15112484F,    -0.999999583F};
-  const float a = fminf(fabsf(x), 16.0F);
+  const float a = fabsf(fminf(x, 16.0F));
   float log_tail = kLogTail[0];
 #pragma unroll
   for (int i = 1; i < 9; ++i) log_tail = fmaf(log_tail, a, kLogTail[i]);

@@ -1,5 +1,6 @@
-// One batch of contiguous copies into shared memory, for a whole block. On Hopper a warp hands each
-// to the TMA unit; before it, all threads share them.
+// One batch of contiguous copies into shared memory, for a whole block. From Hopper on a warp hands
+// each to the TMA unit. Before it all threads share them: by cp.async, or on Turing through
+// registers.
 #pragma once
 
 #include <cstdint>
@@ -45,16 +46,23 @@ class BulkCopies {
     if (!elect_one_lane()) return;
     mbarrier::arrive_expecting_bytes(barrier_, copy.bytes);
     if (copy.bytes == 0) return;
+    // Not .shared::cluster, which on sm_120 compiles to a call into the driver.
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(copy.to)),
         "l"(copy.from), "r"(copy.bytes), "r"(barrier_), "l"(cache_policy(evict_first))
         : "memory");
 #else
-    // Without a policy: ptxas 13.0 can encode cp.async with one as an illegal instruction.
     const Copy copy = describe();
     for (int at = 16 * threadIdx.x; at < copy.bytes; at += 16 * blockDim.x) {
-      copy_async<16>(shared_address(copy.to) + at, static_cast<const char*>(copy.from) + at);
+      const SharedAddress to = shared_address(copy.to) + at;
+      const void* from = static_cast<const char*>(copy.from) + at;
+#if __CUDA_ARCH__ >= 800
+      // Without a policy: ptxas 13.0 can encode cp.async with one as an illegal instruction.
+      copy_async<16>(to, from);
+#else
+      shared_at<uint4>(to) = __ldcg(static_cast<const uint4*>(from));
+#endif
     }
 #endif
   }
@@ -63,8 +71,10 @@ class BulkCopies {
 #if __CUDA_ARCH__ >= 900
     __syncwarp();
     mbarrier::wait(barrier_, 0);
-#else
+#elif __CUDA_ARCH__ >= 800
     wait_for_async_copies();
+    __syncthreads();
+#else
     __syncthreads();
 #endif
   }

@@ -3,9 +3,12 @@
 
 #include <cuda_runtime_api.h>
 
+#include <functional>
 #include <string>
 
 namespace torch_ops::runtime {
+
+struct Driver;
 
 // False without a driver or a GPU, and in a process that was forked after CUDA had started.
 bool has_usable_device();
@@ -25,20 +28,22 @@ int partition_sm_count(cudaStream_t stream);
 // The SMs that the stream may use.
 int sm_count(cudaStream_t stream);
 
-// Makes a device the current one while it lives.
+// Makes a device the current one while it lives. The thread then gets back the context that it had,
+// or none: going back by cudaSetDevice would start one on device 0, which costs hundreds of MB.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) noexcept {
-    cudaGetDevice(&before_);
-    cudaSetDevice(device);
-  }
-  ~DeviceScope() { cudaSetDevice(before_); }
+  explicit DeviceScope(int device);
+  DeviceScope(const Driver& calls, int device);
+  ~DeviceScope();
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int before_ = 0;
+  const Driver& calls_;
 };
+
+// For destructors, which can neither throw nor leave an error for the thread's next caller to find.
+void clean_up_on(int device, const std::function<cudaError_t()>& step) noexcept;
 
 // While one lives, this thread may do one-time set-up, such as creating a library's handle,
 // although a graph is being captured.

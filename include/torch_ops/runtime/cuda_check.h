@@ -6,13 +6,12 @@
 
 namespace torch_ops::runtime {
 
+// Throws the kind of Error that fits the status. Where the GPU cannot run our kernels, that is an
+// UnsupportedError with the remedy.
+[[noreturn]] void throw_error(cudaError_t status, const char* action);
+
 inline void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Else the next caller in this thread, PyTorch perhaps, reports it again.
-  const std::string message = concat("CUDA could not ", action, ": ", cudaGetErrorString(status));
-  if (status == cudaErrorNotSupported) throw UnsupportedError(message);
-  if (status == cudaErrorMemoryAllocation) throw OutOfMemoryError(message);
-  throw Error(message);
+  if (status != cudaSuccess) throw_error(status, action);
 }
 
 }  // namespace torch_ops::runtime

@@ -14,6 +14,9 @@
   CALL(init, cuInit, 2000)                                                         \
   CALL(get_error_string, cuGetErrorString, 6000)                                   \
   CALL(ctx_get_current, cuCtxGetCurrent, 4000)                                     \
+  CALL(ctx_push_current, cuCtxPushCurrent, 4000)                                   \
+  CALL(ctx_pop_current, cuCtxPopCurrent, 4000)                                     \
+  CALL(device_primary_ctx_retain, cuDevicePrimaryCtxRetain, 7000)                  \
   CALL(tensor_map_encode_tiled, cuTensorMapEncodeTiled, 12000)                     \
   CALL(stream_get_green_ctx, cuStreamGetGreenCtx, 12040)                           \
   CALL(green_ctx_get_dev_resource, cuGreenCtxGetDevResource, 12040)                \

@@ -16,6 +16,12 @@ struct Grid {
   int shared_percent = -1;  // Of an SM's memory; the rest is L1. By default the driver decides.
 };
 
+// Throws what a launch would if this build has no code that the device can run.
+void check_kernels_load(int device);
+
+// How many clusters of this size the stream's SMs hold at once, with one block on each SM.
+int resident_clusters(int cluster_blocks, cudaStream_t stream);
+
 void launch_early_untyped(const void* kernel, const Grid& grid, cudaStream_t stream,
                           void** arguments);
 std::size_t allow_all_shared_memory_untyped(const void* kernel);

@@ -35,6 +35,7 @@ class SmPartition {
 
  private:
   CUstream stream_ = nullptr;
+  int sm_count_ = 0;
   Undo undo_;
 };
 
