@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 import time
+import timeit
 
 import pytest
 import torch
 
+from tests.jit_kernels import ADD_PTX
 from tests.oracle import ROOT, run_python
 from torch_ops import _C, _toolkit, jit
 from torch_ops.jit import _cache
@@ -165,9 +167,39 @@ def test_a_late_instance_never_sees_another_header(tmp_path):
         module["k<1>"]
 
 
-def test_an_error_quotes_its_line():
+@pytest.fixture(params=[("\ufeff", "\n"), ("\ufeff", "\r\n"), ("", "\r\n"), ("", "\r")], ids=ascii)
+def saved(request):
+    """A text as an editor may have saved it."""
+    mark, line_end = request.param
+    return lambda text: mark + text.replace("\n", line_end)
+
+
+HEADER = "// A comment\n#pragma once\n#define T \\\n  short\nstruct Once {};\n"
+
+
+def test_source_and_headers_as_they_are_saved(saved):
+    source = '// A comment\n#include "t.h"\n__global__ void k(T* x,  // Another\n int n) {}'
+    module = jit.compile(saved(source), headers={"t.h": saved(HEADER)})
+    assert signature(module.k) == "short* x, int n"
+
+
+def test_header_files_as_they_are_saved(saved, cache_directory, tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep/outer.h").write_bytes(saved('// A comment\n#include "t.h"\n').encode())
+    source = "#include <deep/outer.h>\n#include <deep/t.h>\n__global__ void k(T* x) {}"
+    for name in ("short", "float"):
+        (tmp_path / "deep/t.h").write_bytes(saved(HEADER.replace("short", name)).encode())
+        assert signature(jit.compile(source, include_dirs=[tmp_path]).k) == f"{name}* x"
+
+
+def test_ptx_as_it_is_saved(saved):
+    for ptx in (saved(ADD_PTX), saved(ADD_PTX).encode()):
+        assert [each.size for each in jit.load_ptx(ptx).add.parameters] == [8, 8, 8, 4]
+
+
+def test_an_error_quotes_its_line(saved):
     with pytest.raises(jit.CompileError, match=r"line 3 does not compile: \*x = oops;") as caught:
-        jit.compile("// A comment\r\n__global__ void k(int* x) {\r\n  *x = oops;\r\n}")
+        jit.compile(saved("// A comment\n__global__ void k(int* x) {\n  *x = oops;\n}"))
     assert caught.value.line == 3
     assert 'identifier "oops" is undefined' in caught.value.log
 
@@ -239,6 +271,37 @@ def test_an_edit_to_a_nested_header_is_seen(compilations, tmp_path, monkeypatch,
         module = jit.compile(f"{line}\n__global__ void k(T x) {{}}", **arguments)
         assert signature(module.k) == f"{name} x"
     assert len(compilations) == (3 if "NAME" in line else 2)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    ["__global__ void k#(float* x, int n) {}", "__global__ void k(float* x, Tag<#> n) {}"],
+    ids=["names", "overloads"],
+)
+def test_the_time_from_the_cache_is_linear_in_the_kernels(kernel, cache_directory):
+    def seconds_each(count):
+        kernels = (kernel.replace("#", str(index)) for index in range(count))
+        source = "\n".join(["template <int> struct Tag {};", *kernels])
+        assert len([*jit.compile(source)]) == count
+        times = timeit.repeat(lambda: jit.compile(source), timer=time.process_time, number=1)
+        return min(times) / count
+
+    assert seconds_each(800) < 3 * seconds_each(40)
+
+
+def test_loading_ptx_makes_room(monkeypatch):
+    cached = [True]
+
+    def load(image):
+        if cached or b"huge" in image:
+            raise _C.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(_C, "load_parameter_bytes", load)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "empty_cache", cached.clear)
+    assert [*jit.load_ptx(ADD_PTX)] == ["add"]
+    with pytest.raises(torch.OutOfMemoryError, match=r"jit\.load_ptx: no room"):
+        jit.load_ptx(f"{ADD_PTX}// huge")
 
 
 def test_a_damaged_entry_is_compiled_again(compilations, cache_directory):

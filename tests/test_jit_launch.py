@@ -114,13 +114,13 @@ def test_a_cooperative_reduction():
 def test_pdl_starts_a_kernel_before_the_last_one_ends(pdl):
     source = """
         __global__ void first(volatile int* flags) {
-          asm volatile("griddepcontrol.launch_dependents;");
+          cudaTriggerProgrammaticLaunchCompletion();
           for (int i = 0; i < 200000 && !flags[0]; ++i) __nanosleep(1000);
           flags[1] = flags[0];
         }
         __global__ void second(volatile int* flags) {
           flags[0] = 1;
-          asm volatile("griddepcontrol.wait;" ::: "memory");
+          cudaGridDependencySynchronize();
           flags[2] = flags[1] + 1;
         }"""
     module, flags = jit.compile(source), zeros(3)
@@ -203,6 +203,51 @@ def test_a_first_launch_inside_a_capture():
     out.fill_(torch.nan)
     graph.replay()
     assert torch.equal(out, 2 * x)
+
+
+def take_all_memory():
+    tensors, size = [], torch.cuda.mem_get_info()[1]
+    while size >= 1 << 20:
+        try:
+            tensors.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        except torch.OutOfMemoryError:
+            size //= 2
+    return tensors
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("need", "is_refused_first"),
+    [("variable", False), ("variable", True), ("ptx", False), ("ptx", True), ("stack", True)],
+)
+def test_a_first_launch_on_a_full_gpu(need, is_refused_first):
+    name = f"{need}_{is_refused_first}"  # Code that is loaded already would need no memory.
+    table, array = "__device__ volatile int words[16 << 20];", "volatile int words[2048];"
+    source = f"""
+        {"" if need == "stack" else table}
+        extern "C" __global__ void {name}(int* out, int i) {{
+          {array if need == "stack" else ""}
+          words[i] = 7;
+          *out = words[i];
+        }}"""
+
+    def launch():
+        if need == "ptx":
+            module = jit.load_ptx(_C.compile(source, "k.cu", {}, ["-arch=compute_75"], []).ptx)
+        else:
+            module = jit.compile(source)
+        module[name](out, 5, grid=1, block=1)
+
+    out = zeros(1)
+    held = take_all_memory()
+    try:
+        if is_refused_first:
+            with pytest.raises(torch.OutOfMemoryError, match=f"({name}|load_ptx): .*out of memory"):
+                launch()
+    finally:
+        held.clear()  # Into PyTorch's cache.
+    launch()
+    assert out.item() == 7
 
 
 def test_strided_tensors_and_autograd():

@@ -1,10 +1,13 @@
 """A run-time kernel as a PyTorch operator."""
 
+import uuid
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.jit_kernels import ADD_PTX, AXPY
+from tests.oracle import run_python
 from torch_ops import jit
 from torch_ops.jit._operator import define_operator
 
@@ -55,6 +58,82 @@ def test_it_compiles_into_one_graph_for_all_sizes(axpy, device):
         x = torch.randint(9, (size,), device=device).float()
         assert torch.equal(compiled(x), 6 * x)
     assert counter.frame_count == 1
+
+
+def define_increment(parameters, device):
+    """Under one name, the operator that sets its written argument to the other plus one."""
+    target, source = ("b", "a") if parameters.startswith("const") else ("a", "b")
+    kernel = jit.compile(f"__global__ void k({parameters}) {{ *{target} = *{source} + 1; }}").k
+    if device == "cuda":
+        return kernel.as_op("jit_test::increment", launch={"threads": 1, "block": 1})
+
+    def on_cpu(a, b):
+        tensors = {"a": a, "b": b}
+        tensors[target].copy_(tensors[source] + 1)
+
+    return define_operator("jit_test::increment", kernel.parameters, on_cpu, {})
+
+
+def caller_of(increment):
+    def call(x):
+        a, b = 2 * x, 10 * x
+        increment(a, b)
+        return torch.cat([a, b, x])
+
+    return call
+
+
+INCREMENTS = {"const float* a, float* b": [2, 3, 1], "float* a, const float* b": [11, 10, 1]}
+
+
+def test_a_replaced_operator_is_compiled_anew(device):
+    x, callers = torch.ones(1, device=device), []
+    for parameters, expected in INCREMENTS.items():
+        callers.append(torch.compile(caller_of(define_increment(parameters, device))))
+        assert [call(x).tolist() for call in callers] == [expected] * len(callers)
+
+
+def test_a_handle_of_a_replaced_operator_calls_the_new_one(device):
+    first, second = INCREMENTS
+    old = define_increment(first, device)
+    handles = old, old.default
+    new = define_increment(second, device)
+    for handle in handles:
+        result = caller_of(handle)(torch.ones(1, device=device))
+        assert result.tolist() == INCREMENTS[second]
+    assert handles[1]._schema == new.default._schema
+
+
+def test_a_later_process_reuses_only_the_graphs_of_its_own_signature():
+    script = """
+import sys, torch
+from torch._dynamo.utils import counters
+from tests.test_jit_operator import caller_of, define_increment
+call = torch.compile(caller_of(define_increment(sys.argv[1], "cpu")))
+print(call(torch.ones(1)).int().tolist(), counters["aot_autograd"]["autograd_cache_hit"])
+"""
+    (first, second), unseen = INCREMENTS, uuid.uuid4().hex
+    for parameters, hits in [(first, 0), (second, 0), (first, 1)]:
+        result = run_python("-c", script, parameters, TORCH_COMPILE_CACHE_KEY_TAG=unseen)
+        assert result.stdout.strip() == f"{INCREMENTS[parameters]} {hits}"
+
+
+@pytest.mark.gpu
+def test_a_replaced_kernel_leaves_no_cuda_graph_behind():
+    def define(value):
+        kernel = jit.compile(f"__global__ void k(float* x) {{ *x += {value}; }}").k
+        return kernel.as_op("jit_test::shift", launch={"grid": 1, "block": 1})
+
+    shift = define(0)
+
+    @torch.compile(mode="reduce-overhead", fullgraph=True)
+    def call(x):
+        shift(out := 2 * x)
+        return out
+
+    for value in (1, 5):
+        define(value)
+        assert [call(torch.ones(1, device="cuda")).item() for _ in range(4)] == [2 + value] * 4
 
 
 @pytest.mark.gpu

@@ -30,24 +30,26 @@ void check_within(const char* name, const dim3& size, const dim3& most) {
 
 std::vector<std::size_t> parameter_bytes_of(CUkernel kernel) {
   std::vector<std::size_t> sizes;
-  std::size_t offset = 0;
-  std::size_t size = 0;
-  while (driver().kernel_get_param_info(kernel, sizes.size(), &offset, &size) == CUDA_SUCCESS) {
+  while (true) {
+    std::size_t offset = 0;
+    std::size_t size = 0;
+    const CUresult status = driver().kernel_get_param_info(kernel, sizes.size(), &offset, &size);
+    if (status == CUDA_ERROR_INVALID_VALUE) return sizes;  // It has no more.
+    check(status, "read the kernel's parameters");
     sizes.push_back(size);
   }
-  return sizes;
 }
 
 }  // namespace
 
-Kernel::OnDevice::OnDevice(CUkernel handle, int device)
+Kernel::OnDevice::OnDevice(CUkernel handle, CUfunction function, int device)
     : handle(handle),
+      function(function),
       device(device),
       max_threads(attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)),
       static_shared_bytes(attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)),
       max_shared_bytes(runtime::device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
       has_clusters(runtime::device_attribute(cudaDevAttrClusterLaunch) != 0) {
-  check(driver().kernel_get_function(&function, handle), "load the kernel");
   if (has_clusters && attribute(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH) > 0) {
     fixed_cluster = dim3(attribute(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH),
                          attribute(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT),
@@ -107,9 +109,12 @@ Kernel::OnDevice& Kernel::on_current_device() {
   CUkernel handle = nullptr;
   check(driver().library_get_kernel(&handle, library_.handle(), symbol_.c_str()),
         "find the kernel");
+  // Only now does the driver load it, which may fail for want of memory.
+  CUfunction loaded = nullptr;
+  check(driver().kernel_get_function(&loaded, handle), "load the kernel");
   require(!expected_bytes_ || *expected_bytes_ == parameter_bytes_of(handle),
           "the sizes of its parameters are not those of its signature");
-  return devices_.try_emplace(device, handle, device).first->second;
+  return devices_.try_emplace(device, handle, loaded, device).first->second;
 }
 
 std::vector<std::size_t> Kernel::parameter_bytes() {

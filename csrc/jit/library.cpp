@@ -29,7 +29,8 @@ void check_as_module(const std::string& image) {
   CUmodule module = nullptr;
   const CUresult status =
       driver().module_load_data_ex(&module, image.c_str(), 2, options.data(), values.data());
-  if (status != CUDA_SUCCESS && log[0] != '\0') throw CompileError(log.data());
+  const bool may_be_bad = status != CUDA_SUCCESS && status != CUDA_ERROR_OUT_OF_MEMORY;
+  if (may_be_bad && log[0] != '\0') throw CompileError(log.data());
   check(status, "load the code");
   driver().module_unload(module);
 }

@@ -9,6 +9,7 @@
 
 #include "ops/argument_checks.h"
 #include "ops/kernel_arguments.h"
+#include "ops/storage_check.h"
 #include "torch_ops/core/arithmetic.h"
 #include "torch_ops/core/error.h"
 
@@ -225,6 +226,7 @@ void* KernelArguments::address_of(const KernelParameter& parameter, py::handle o
         parameter,
         "a tensor whose memory holds its values, got a sparse, lazily conjugated or wrapped one");
   }
+  check_storage(parameter.label, "the tensor", tensor);
   if (is_plain && !tensor.is_contiguous()) {
     refuse<py::value_error>(parameter, "a contiguous tensor, got shape ", tensor.sizes(),
                             " with strides ", tensor.strides(),

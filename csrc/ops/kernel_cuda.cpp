@@ -6,6 +6,7 @@
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <limits>
 #include <string_view>
 
@@ -25,11 +26,11 @@ struct LaunchOptions {
 
 class CheckedKernel {
  public:
-  CheckedKernel(std::string name, const std::string& image, std::string symbol,
+  CheckedKernel(std::string name, jit::Library& library, std::string symbol,
                 const py::sequence& parameters)
       : name_(std::move(name)),
         parameters_(read_parameters(parameters)),
-        kernel_(jit::Library::of(image), std::move(symbol), parameter_bytes()) {}
+        kernel_(library, std::move(symbol), parameter_bytes()) {}
 
   void launch(const py::tuple& objects, const py::dict& keywords) {
     check_count(objects);
@@ -84,18 +85,41 @@ class CheckedKernel {
   template <class Function>
   void on_device(std::optional<at::DeviceIndex> device, Function function) const {
     at::globalContext().lazyInitDevice(at::kCUDA);
-    try {
+    c10::cuda::OptionalCUDAGuard guard;
+    if (device && *device != c10::cuda::current_device()) guard.set_index(*device);
+    const auto attempt = [&] {
       const py::gil_scoped_release unlocked;
-      c10::cuda::OptionalCUDAGuard guard;
-      if (device && *device != c10::cuda::current_device()) guard.set_index(*device);
       function(c10::cuda::getCurrentCUDAStream());
+    };
+    try {
+      attempt();
+    } catch (const OutOfMemoryError&) {
+      retry_making_room(attempt);
     } catch (const UnsupportedError& error) {
-      const py::object type = py::module_::import("torch_ops._C").attr("UnsupportedError");
-      py::set_error(type, concat(name_, ": ", error.what()).c_str());
-      throw py::error_already_set();
+      raise_native("UnsupportedError", concat(name_, ": ", error.what()));
     } catch (const Error& error) {
       throw std::runtime_error(concat(name_, ": ", error.what()));
     }
+  }
+
+  // The driver takes memory for a kernel's code, variables and stacks, and launches nothing
+  // without.
+  void retry_making_room(const std::function<void()>& attempt) const {
+    const py::cpp_function from_python([&] {
+      try {
+        attempt();
+      } catch (const OutOfMemoryError& error) {
+        raise_native("OutOfMemoryError", error.what());
+      } catch (const UnsupportedError& error) {
+        raise_native("UnsupportedError", error.what());
+      }
+    });
+    py::module_::import("torch_ops._allocation").attr("making_room")(name_, from_python);
+  }
+
+  [[noreturn]] static void raise_native(const char* type, const std::string& message) {
+    py::set_error(py::module_::import("torch_ops._C").attr(type), message.c_str());
+    throw py::error_already_set();
   }
 
   // The search takes longer than a launch, so the last answer is kept, beside its question.
@@ -211,10 +235,13 @@ PyObject* call(PyObject* self, PyObject* objects, PyObject* keywords) {
 }  // namespace
 
 void bind_kernel(py::module_& module) {
+  // Finding one hashes all its code, so a module's kernels share the answer.
+  const py::class_<jit::Library> library_type(module, "KernelLibrary");
+  module.def("kernel_library", &jit::Library::of, py::return_value_policy::reference);
   py::class_<CheckedKernel>(
       module, "CheckedKernel",
       py::custom_type_setup([](PyHeapTypeObject* type) { type->ht_type.tp_call = call; }))
-      .def(py::init<std::string, const std::string&, std::string, const py::sequence&>())
+      .def(py::init<std::string, jit::Library&, std::string, const py::sequence&>())
       .def("_pack", &CheckedKernel::pack)
       .def("_occupancy", &CheckedKernel::occupancy);
 }

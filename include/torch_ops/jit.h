@@ -104,7 +104,7 @@ class Kernel {
  private:
   struct OnDevice {
     CUkernel handle;
-    CUfunction function = nullptr;  // Spares each launch the driver's search for it.
+    CUfunction function;  // Spares each launch the driver's search for it.
     int device;
     int max_threads;
     int static_shared_bytes;
@@ -114,7 +114,7 @@ class Kernel {
     std::once_flag large_shared_memory;
     std::once_flag large_clusters;
 
-    OnDevice(CUkernel handle, int device);
+    OnDevice(CUkernel handle, CUfunction function, int device);
     [[nodiscard]] int attribute(CUfunction_attribute which) const;
     void allow_shared_bytes(std::int64_t bytes);
     void allow_cluster(const dim3& cluster, const dim3& grid);

@@ -2,12 +2,13 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch_ops import _C, _toolkit
-from torch_ops.jit._headers import STANDARD_HEADERS, implied_includes
+from torch_ops.jit._headers import implied_includes, missed_includes
 from torch_ops.jit._parameters import PROBE, probe_of, split_list
 
 FILE_NAME = "kernel.cu"
@@ -50,16 +51,14 @@ class Unit:
             *(f"-I{each}" for each in _toolkit.include_directories()),
         ]
         try:
-            return _C.compile(
-                self.text, FILE_NAME, STANDARD_HEADERS | dict(self.headers), options, names
-            )
+            return _C.compile(self.text, FILE_NAME, dict(self.headers), options, names)
         except _C.CompilerLog as failure:
             log = str(failure).strip()
         match = re.search(rf"^{FILE_NAME}\((\d+)\): (?:catastrophic )?error", log, re.MULTILINE)
         line = int(match[1]) if match else None
         quoted = "".join(self.text.split("\n")[line - 1 : line]).strip() if line else ""
         place = f"line {line} does not compile: {quoted}" if line else "it does not compile"
-        if re.search(r'could not open source file "(cuda/|nv/|cub/|crt/)', log):
+        if re.search(r'not open source file "(cuda/|nv/|cub/|crt/)', log):
             log += "\nThat header comes with the CUDA toolkit: point CUDA_HOME at one."
         raise CompileError(f"jit.compile: {place}\n\n{log}", log, line)
 
@@ -70,15 +69,7 @@ def compile_unit(unit: Unit, names: Sequence[str], code: str) -> tuple[Contents,
     `code` is all that the user wrote. It takes two passes, since only the first tells which kernels
     there are to ask about.
     """
-    unit = unit.with_options(*implied_includes(code, likely=False))
-    try:
-        compiled = unit.run(names)
-    except CompileError:
-        if not (likely := implied_includes(code, likely=True)):
-            raise
-        unit = unit.with_options(*likely)
-        compiled = None
-    compiled = compiled or unit.run(names)
+    unit, compiled = _run_with_missed_includes(unit.with_options(*implied_includes(code)), names)
     if log := compiled.log.decode(errors="replace").strip():
         warnings.warn(log, CompileWarning, stacklevel=4)
     if not compiled.cubin:
@@ -88,13 +79,25 @@ def compile_unit(unit: Unit, names: Sequence[str], code: str) -> tuple[Contents,
     asked = [
         _Entry(name, symbol, name) for name, symbol in zip(names, compiled.symbols, strict=True)
     ]
-    found = _name_entries([symbol for symbol in entries if symbol not in compiled.symbols])
+    asked_symbols = set(compiled.symbols)
+    found = _name_entries([symbol for symbol in entries if symbol not in asked_symbols])
     try:
         kernels = _probe(unit, asked + found)
     except CompileError:
         # Not every instance of a template can be named from its symbol. It can still be asked for.
         kernels = _probe(unit, asked + [each for each in found if not each.is_instance])
     return Contents(kernels, _own_variables(compiled.ptx)), compiled.cubin
+
+
+def _run_with_missed_includes(unit: Unit, names: Sequence[str]) -> tuple[Unit, "_C.Compiled"]:
+    while True:
+        try:
+            return unit, unit.run(names)
+        except CompileError as error:
+            missed = [each for each in missed_includes(error.log) if each not in unit.options]
+            if not missed:
+                raise
+        unit = unit.with_options(*missed)
 
 
 class _Entry(NamedTuple):
@@ -134,18 +137,19 @@ def split_symbol(symbol: str) -> tuple[str, str | None]:
 
 def _name_entries(symbols: Sequence[str]) -> list[_Entry]:
     parts = [split_symbol(symbol) for symbol in symbols]
-    names = [name for name, _ in parts]
+    overloads = Counter(name for name, _ in parts)
     entries = []
     for symbol, (name, types) in zip(symbols, parts, strict=True):
         is_instance = "<" in name or name.startswith("_Z")
         function = name if is_instance or not types else f"static_cast<void (*){types}>(nullptr)"
-        unique = name if names.count(name) == 1 else f"{name}{types or ''}"
+        unique = name if overloads[name] == 1 else f"{name}{types or ''}"
         entries.append(_Entry(unique, symbol, function, is_instance))
     return entries
 
 
 def _own_variables(ptx: str) -> list[str]:
     symbols = re.findall(r"^(?:\.\w+ )?\.global (?:[.\d]\S* )*([A-Za-z_]\w*)", ptx, re.MULTILINE)
-    symbols = [symbol for symbol in symbols if ptx.count(symbol) > 1]  # Else no code uses it.
+    mentions = Counter(re.findall(r"\w+", ptx))
+    symbols = [symbol for symbol in symbols if mentions[symbol] > 1]  # Else no code uses it.
     toolkits = r"^__|\b(cuda|cub|thrust|cooperative_groups)::"
     return [name for name in map(_C.demangle, symbols) if not re.search(toolkits, name)]

@@ -1,84 +1,115 @@
-"""The headers that kernels expect: stand-ins for the C library, which NVRTC lacks, and CUDA's."""
+"""The standard headers, which NVRTC lacks, and which header has a name that nvcc knows unasked.
+
+The C++ library is libcu++ under the name std. So is the rarer part of the C library, which is
+included only once the compiler has missed a name.
+"""
 
 import re
+from collections.abc import Collection
 
-_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}  # As CCCL has them.
+from torch_ops.jit._c_library import C_LIBRARY
 
-
-def _macros(**values: object) -> str:
-    return "".join(
-        f"#ifndef {name}\n#define {name} ({value})\n#endif\n" for name, value in values.items()
-    )
-
-
-def _limits(name: str, bits: int) -> str:
-    suffix, most = "LL" if bits == 64 else "", 2 ** (bits - 1) - 1
-    unsigned = f"{2 * most + 1}{'U' if bits >= 32 else ''}{suffix}"
-    return _macros(
-        **{
-            f"{name}_MAX": f"{most}{suffix}",
-            f"{name}_MIN": f"-{most}{suffix} - 1",
-            f"U{name}_MAX": unsigned,
-        }
-    )
-
-
-def _typedefs(**types: str) -> str:
-    return "".join(
-        f"typedef {of} {name}; namespace std {{ using ::{name}; }}\n" for name, of in types.items()
-    )
-
-
-_C_HEADERS = {
-    "stdint": "".join(
-        _typedefs(**{f"int{bits}_t": f"signed {name}", f"uint{bits}_t": f"unsigned {name}"})
-        + _limits(f"INT{bits}", bits)
-        for bits, name in _INTEGERS.items()
-    )
-    + _typedefs(intptr_t="int64_t", uintptr_t="uint64_t"),
-    "limits": _limits("SHRT", 16) + _limits("INT", 32) + _limits("LLONG", 64) + _macros(CHAR_BIT=8),
-    "float": _macros(
-        FLT_MAX="0x1.fffffep127f",
-        FLT_MIN="0x1p-126f",
-        FLT_EPSILON="0x1p-23f",
-        DBL_MAX="0x1.fffffffffffffp1023",
-        DBL_MIN="0x1p-1022",
-        DBL_EPSILON="0x1p-52",
-    ),
-    "math": _macros(
-        INFINITY="__builtin_bit_cast(float, 0x7f800000)",
-        NAN="__builtin_bit_cast(float, 0x7fc00000)",
-        M_PI="3.141592653589793",
-    ),
-    # What kernels use of these is built in.
-    **dict.fromkeys(
-        ["assert", "stddef", "stdio", "stdlib", "string"], "namespace std { using ::size_t; }\n"
-    ),
+# The toolkit declares these in a header that NVRTC cannot include without a warning.
+_DEPENDENT_LAUNCH = {
+    name: f'inline void {name}() {{ asm volatile("griddepcontrol.{action};" ::: "memory"); }}'
+    for name, action in [
+        ("cudaGridDependencySynchronize", "wait"),
+        ("cudaTriggerProgrammaticLaunchCompletion", "launch_dependents"),
+    ]
 }
-# CCCL defines the same macros in other words, which is warning 47.
-_PREAMBLE = "#pragma once\n#pragma nv_diag_suppress 47\n"
-STANDARD_HEADERS = {
-    **{f"{name}.h": _PREAMBLE + text for name, text in _C_HEADERS.items()},
-    **{f"c{name}": f"#include <{name}.h>\n" for name in _C_HEADERS},
+_OWN = {
+    **{f"{name}.h": declarations for name, declarations in C_LIBRARY.items()},
+    "torch_ops_dependent_launch.h": _DEPENDENT_LAUNCH,
 }
+# libcu++ defines the same macros in other words, which is warning 47.
+_PREAMBLE = "#pragma once\n#pragma nv_diag_suppress 47\nnamespace std { using ::size_t; }"
+
+_LIBCUDACXX = """
+    array atomic barrier bit bitset chrono complex concepts expected functional initializer_list
+    iterator latch limits mdspan memory numbers numeric optional ranges ratio semaphore
+    source_location span tuple type_traits utility variant"""
+_AS_STD = "namespace std { using namespace ::cuda::std; }\n"
+_RARE_GLOBAL_NAMES = """
+    div div_t fpclassify isgreater isgreaterequal isless islessequal islessgreater isnormal
+    isunordered ldiv lldiv max_align_t memchr memcmp memmove"""
+_REST_OF_C = "torch_ops_rest_of_c.h"
+_CPP_HEADERS = {
+    "new": "",  # NVRTC has placement new built in.
+    _REST_OF_C: f"""#if __cplusplus >= 201703 && __has_include(<cuda/std/version>)
+#include <cuda/std/cmath>
+#include <cuda/std/cstddef>
+#include <cuda/std/cstdlib>
+#include <cuda/std/cstring>
+#include <cuda/std/ctime>
+using {", ".join(f"::cuda::std::{name}" for name in _RARE_GLOBAL_NAMES.split())};
+{_AS_STD}#endif
+""",
+    **{name: f"#include <cuda/std/{name}>\n{_AS_STD}" for name in _LIBCUDACXX.split()},
+    "algorithm": f"""#if __has_include(<cuda/std/algorithm>)
+#include <cuda/std/algorithm>
+#else
+#include <cuda/std/__algorithm_>
+#endif
+{_AS_STD}""",
+}
+
+
+# Among the include directories these are the host's, which NVRTC cannot read. A time.h or an
+# inttypes.h may well be the user's.
+_NEVER_THE_USERS = {
+    header
+    for name in C_LIBRARY.keys() - {"inttypes", "stdbool", "time"}
+    for header in (f"{name}.h", f"c{name}")
+}
+
+
+def standard_headers(code: str, users_own: Collection[str]) -> dict[str, str]:
+    """Without those that the user has as files, to which NVRTC would prefer these."""
+    return {
+        name: text
+        for name, text in (_c_headers(code) | _CPP_HEADERS).items()
+        if name in _NEVER_THE_USERS or name not in users_own
+    }
+
+
+def _c_headers(code: str) -> dict[str, str]:
+    # A macro would break the code's own `constexpr double M_E = ...`.
+    own_constants = set(re.findall(r"\b([A-Z]\w*)\s*=(?!=)", code))
+    headers = {f"c{name}": f"#include <{name}.h>\n" for name in C_LIBRARY}
+    for header, declarations in _OWN.items():
+        wanted = (text for name, text in declarations.items() if name not in own_constants)
+        headers[header] = "\n".join([_PREAMBLE, *wanted, ""])
+    headers["inttypes.h"] += "#include <stdint.h>\n"
+    return headers
+
 
 # Names that only the toolkit may define.
-_SURE_SIGNS = {
+_RESERVED_NAMES = {
     "cuda_fp16.h": r"\b__(half|\w+2half)",
     "cuda_bf16.h": r"\b__(nv_bfloat16|\w+2bfloat16)",
     "cuda_fp8.h": r"\b__nv_fp8",
 }
-# The source may define these itself, so they count only if it does not compile.
-_LIKELY_SIGNS = {
-    "cuda_fp16.h": r"\bhalf2?\b",
-    "cuda_bf16.h": r"\bnv_bfloat162?\b",
-    "stdint.h": r"\bu?int(\d+|ptr)_t\b",
-    "float.h": r"\b(FLT|DBL)_(MAX|MIN|EPSILON)\b",
-    "math.h": r"\b(INFINITY|NAN|M_PI)\b",
+# The source may define these itself, so they count only once the compiler has missed them.
+_HEADER_OF = {
+    **{name: header for header, names in _OWN.items() for name in names},
+    **dict.fromkeys(_RARE_GLOBAL_NAMES.split(), _REST_OF_C),
+    **dict.fromkeys(["half", "half2"], "cuda_fp16.h"),
+    **dict.fromkeys(["nv_bfloat16", "nv_bfloat162"], "cuda_bf16.h"),
 }
 
 
-def implied_includes(code: str, *, likely: bool) -> list[str]:
+def implied_includes(code: str) -> list[str]:
     """Options that include what the code uses without saying so."""
-    signs = _LIKELY_SIGNS if likely else _SURE_SIGNS
-    return [f"--pre-include={header}" for header, sign in signs.items() if re.search(sign, code)]
+    used = (header for header, sign in _RESERVED_NAMES.items() if re.search(sign, code))
+    return [f"--pre-include={header}" for header in used]
+
+
+def missed_includes(log: str) -> list[str]:
+    """Options that include the names which the compiler's errors are about."""
+    errors = "\n".join(re.findall(r"\berror\b.*", log))
+    # Only the quoted source names the type of a conversion operator.
+    names = re.findall(r'[":](\w+)"', errors) + re.findall(r"\boperator (\w+)", log)
+    headers = {_HEADER_OF[name] for name in names if name in _HEADER_OF}
+    if not headers and 'namespace "std" has no member' in errors:
+        headers = {_REST_OF_C}
+    return [f"--pre-include={header}" for header in sorted(headers)]

@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
-from torch._ops import OpOverloadPacket
 
 from torch_ops import _ops
 from torch_ops.jit._operator import LaunchOptions, define_operator
 from torch_ops.jit._program import Binary
 
 if TYPE_CHECKING:
+    from torch._ops import OpOverloadPacket
+
     from torch_ops._ops import CheckedKernel
 else:
     CheckedKernel = getattr(_ops, "CheckedKernel", object)  # A build without CUDA lacks it.
@@ -43,7 +44,7 @@ class Kernel(CheckedKernel):
     def __init__(self, name: str, binary: Binary) -> None:
         self.name = name
         symbol, self.parameters = binary.kernels[name]
-        super().__init__(name, binary.image, symbol, self.parameters)
+        super().__init__(name, binary.library, symbol, self.parameters)
 
     def __repr__(self) -> str:
         return f"<jit.Kernel {self.name}({', '.join(map(str, self.parameters))})>"
@@ -52,7 +53,7 @@ class Kernel(CheckedKernel):
         """On the current device, for blocks of that many threads or else for the best size."""
         return Occupancy(*self._occupancy(block, shared_bytes))
 
-    def as_op(self, name: str, *, launch: LaunchOptions) -> OpOverloadPacket:
+    def as_op(self, name: str, *, launch: LaunchOptions) -> "OpOverloadPacket":
         """Registers torch.ops.<ns>.<name>, which writes its non-const pointers and returns nothing.
 
         `launch` is the launch's keywords, or makes them from the arguments of each call.

@@ -10,6 +10,7 @@ from torch_ops._support import require_cuda_build
 from torch_ops.jit._compiler import Unit
 from torch_ops.jit._kernel import Kernel
 from torch_ops.jit._program import Binary, Program
+from torch_ops.jit._source import as_nvcc_reads
 
 
 class Module:
@@ -76,7 +77,8 @@ def compile(
         flags.append(f"-arch={arch or _current_arch()}")
     elif arch:
         raise ValueError("jit.compile: expected the architecture in `arch` or `options`, got both")
-    unit = Unit(source.removeprefix("\ufeff"), headers, tuple(flags))
+    headers = {name: as_nvcc_reads(text) for name, text in headers.items()}
+    unit = Unit(as_nvcc_reads(source), headers, tuple(flags))
     program = Program(unit, list(dict.fromkeys(kernels)), cache)
     return Module(program.binary, program.instantiate)
 

@@ -4,12 +4,15 @@ import keyword
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._ops import OpOverloadPacket
 
 from torch_ops.jit._parameters import Parameter
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverloadPacket
 
 LaunchOptions = Mapping[str, Any] | Callable[..., Mapping[str, Any]]
 
@@ -20,9 +23,26 @@ _SCALARS = {
     "float": "float",
     "bfloat": "float",
 }
-# An operator lasts as long as its library.
-_libraries: dict[str, torch.library.Library] = {}
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+
+
+@dataclass
+class _Definition:
+    library: torch.library.Library  # An operator lasts as long as its library.
+    schema: str
+    # Callers may hold these, the earlier definitions' too.
+    handles: list[object]
+    was_traced: bool = False
+
+
+_definitions: dict[str, _Definition] = {}
 _defining = threading.Lock()
+
+
+def describe_operators() -> str:
+    """All that compiled code assumes of them. It finds the kernel and its launch when it runs."""
+    with _defining:
+        return str((sorted(name + each.schema for name, each in _definitions.items()), _TAGS))
 
 
 def schema_of(parameters: Sequence[Parameter]) -> str:
@@ -50,7 +70,7 @@ def define_operator(
     parameters: Sequence[Parameter],
     kernel: Callable[..., None],
     launch: LaunchOptions,
-) -> OpOverloadPacket:
+) -> "OpOverloadPacket":
     """One that was defined here before is replaced, as when a notebook's cell runs again."""
     if not (match := re.fullmatch(r"([A-Za-z_]\w*)::([A-Za-z_]\w*)", qualified_name, re.ASCII)):
         raise ValueError(f"as_op: expected a name like 'mylib::add', got {qualified_name!r}")
@@ -64,6 +84,7 @@ def define_operator(
 
     def check_traced(*arguments: object) -> None:
         """Compiled code runs with gradients off, so the launch would not see what is lost."""
+        definition.was_traced = True
         for parameter, tensor in zip(parameters, arguments, strict=True):
             if not isinstance(tensor, torch.Tensor):
                 continue
@@ -75,17 +96,29 @@ def define_operator(
                 raise ValueError(f"{name}: `{parameter}` is written, but its tensor requires grad")
 
     with _defining:
-        if qualified_name in _libraries:
-            _libraries.pop(qualified_name)._destroy()
+        if replaced := _definitions.pop(qualified_name, None):
+            replaced.library._destroy()
         elif hasattr(getattr(torch.ops, namespace), name):
             raise ValueError(f"as_op: there is another operator {qualified_name} already")
         library = torch.library.Library(namespace, "FRAGMENT")
-        library.define(
-            name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-        )
+        definition = _Definition(library, schema, replaced.handles if replaced else [])
+        library.define(name + schema, tags=_TAGS)
         # For every device, so that a tensor on the wrong one gets the kernel's own error.
         library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(qualified_name, check_traced, lib=library)
-        _libraries[qualified_name] = library
-    operator: OpOverloadPacket = getattr(getattr(torch.ops, namespace), name)
+        _definitions[qualified_name] = definition
+        operator: OpOverloadPacket = getattr(getattr(torch.ops, namespace), name)
+        for stale in definition.handles:
+            _redirect(stale, operator)
+        definition.handles += [operator, operator.default]
+    if replaced and replaced.was_traced:
+        # A compiled caller that holds the old operator passes its guards, yet calls the new one.
+        torch.compiler.reset()
     return operator
+
+
+def _redirect(stale: object, operator: "OpOverloadPacket") -> None:
+    """A replaced operator's handle points to freed memory. This makes it the new one's twin."""
+    current = operator if type(stale) is type(operator) else operator.default
+    vars(stale).clear()
+    vars(stale).update(vars(current))

@@ -1,8 +1,9 @@
 """A kernel's parameters, from the types that the compiler reports."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -127,18 +128,37 @@ def split_list(text: str, start: int) -> tuple[list[str], int]:
     raise ValueError(f"a bracket is never closed in {text[start : start + 80]!r}")
 
 
-def parse_probe(demangled: str, declarations: list[list[str]]) -> tuple[Parameter, ...]:
-    """`declarations` are the source's parameter lists that may be this kernel's, for the names."""
+class Spelling(NamedTuple):
+    """What the source says of a parameter, and its type does not."""
+
+    name: str | None = None
+    text: str = ""
+
+
+def spellings_of(declarations: Sequence[Sequence[str]]) -> dict[int, list[Spelling]]:
+    """For each length of these parameter lists. Where they differ, a parameter has no name."""
+    spellings = {}
+    for length in set(map(len, declarations)):
+        fitting = (each for each in declarations if len(each) == length)
+        spellings[length] = [_spelling(texts) for texts in zip(*fitting, strict=True)]
+    return spellings
+
+
+def _spelling(texts: Sequence[str]) -> Spelling:
+    names = set(map(_declared_name, texts)) - {None}
+    return Spelling(names.pop() if len(names) == 1 else None, " ".join(texts))
+
+
+def parse_probe(demangled: str, spellings: Mapping[int, list[Spelling]]) -> tuple[Parameter, ...]:
+    """`spellings` are those of the source's parameter lists that may be this kernel's."""
     entries, _ = split_list(demangled, demangled.index("<", demangled.index("torch_ops_list")))
-    fitting = {tuple(each) for each in declarations if len(each) == len(entries)}
-    names = {tuple(map(_declared_name, each)) for each in fitting}
+    spelled = spellings.get(len(entries), [Spelling()] * len(entries))
     parameters = []
-    for index, entry in enumerate(entries):
+    for index, (entry, (name, text)) in enumerate(zip(entries, spelled, strict=True), 1):
         (declared, element, *numbers), _ = split_list(entry, entry.index("<"))
-        candidates = {each[index] for each in names} - {None}
-        name = (candidates.pop() if len(candidates) == 1 else None) or f"arg{index + 1}"
-        spelling = " ".join(each[index] for each in fitting)
-        parameters.append(_parameter(name, declared, element, spelling, *map(int, numbers)))
+        parameters.append(
+            _parameter(name or f"arg{index}", declared, element, text, *map(int, numbers))
+        )
     return tuple(parameters)
 
 

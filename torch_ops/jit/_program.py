@@ -3,14 +3,15 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_ops import _C, _toolkit
+from torch_ops import _C, _ops, _toolkit
 from torch_ops.jit import _cache, _source
 from torch_ops.jit._compiler import CompileWarning, Contents, Unit, compile_unit
-from torch_ops.jit._headers import STANDARD_HEADERS
-from torch_ops.jit._parameters import PROBE, Parameter, parse_probe
+from torch_ops.jit._headers import standard_headers
+from torch_ops.jit._parameters import PROBE, Parameter, parse_probe, spellings_of
 
 
 class Signature(NamedTuple):
@@ -19,7 +20,7 @@ class Signature(NamedTuple):
 
 
 class Binary(NamedTuple):
-    image: bytes
+    library: "_ops.KernelLibrary"
     kernels: Mapping[str, Signature]
 
 
@@ -47,30 +48,40 @@ class Program:
 
     def _build(self, names: Sequence[str]) -> tuple[Binary, Sequence[str]]:
         compiler = _C.nvrtc_version(), _source.file_stamp(Path(_C.nvrtc_path()))
-        supplied = [*map(str, _toolkit.include_directories())], STANDARD_HEADERS, PROBE
+        toolkit = [*map(str, _toolkit.include_directories())]
+        headers = self._includes.stand_ins | standard_headers(self._code, self._includes.own_names)
+        unit = replace(self._unit, headers={**headers, **self._unit.headers})
         path = _cache.path_for(
-            vars(self._unit), names, self._includes.fingerprints, compiler, supplied
+            vars(unit), names, self._includes.fingerprints, compiler, toolkit, PROBE
         )
         if self._use_cache and (cached := _cache.load(path)):
             contents, cubin = Contents(*cached[0]), cached[1]
         else:
             mentioned = "\n".join([self._code, *self._unit.options, *names])
-            contents, cubin = compile_unit(self._unit, names, mentioned)
+            contents, cubin = compile_unit(unit, names, mentioned)
             # A header that was saved meanwhile may have been read in either state.
             if self._use_cache and self._find_includes() == self._includes:
                 _cache.store(path, contents, cubin)
-        kernels = {
-            name: Signature(symbol, parse_probe(probe, _source.declarations_of(name, self._code)))
+        return Binary(_ops.kernel_library(cubin), self._signatures(contents)), contents.variables
+
+    def _signatures(self, contents: Contents) -> dict[str, Signature]:
+        declared = {name: _source.declared_name(name) for name in contents.kernels}
+        spellings = {
+            name: spellings_of(_source.declarations_of(name, self._code))
+            for name in set(declared.values())
+        }
+        return {
+            name: Signature(symbol, parse_probe(probe, spellings[declared[name]]))
             for name, (symbol, probe) in contents.kernels.items()
         }
-        return Binary(cubin, kernels), contents.variables
 
     def _find_includes(self) -> _source.Includes:
+        # The standard headers lead into libcu++, whose version stands for all of it.
+        implied = ["cuda/std/version", *self._option_values("--pre-include|-include(?!-)")]
+        text = "".join(f'#include "{name}"\n' for name in implied) + self._unit.text
+        directories = [Path(each) for each in self._option_values("-I|--include-path")]
+        return _source.find_includes(text, self._unit.headers, directories)
+
+    def _option_values(self, flags: str) -> list[str]:
         options = "\n".join(each.strip() for each in self._unit.options)
-
-        def values(flags: str) -> list[str]:
-            return re.findall(rf"^(?:{flags})[=\s]*(.+)$", options, re.MULTILINE)
-
-        before = "".join(f'#include "{name}"\n' for name in values("--pre-include|-include(?!-)"))
-        directories = [Path(each) for each in values("-I|--include-path")]
-        return _source.find_includes(before + self._unit.text, self._unit.headers, directories)
+        return re.findall(rf"^(?:{flags})[=\s]*(.+)$", options, re.MULTILINE)

@@ -3,18 +3,20 @@
 import os
 import re
 import struct
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
-from torch_ops import _C
+from torch_ops import _C, _ops
+from torch_ops._allocation import making_room
 from torch_ops._support import UnsupportedError, require_cuda_build
 from torch_ops.jit._compiler import CompileError, split_symbol
 from torch_ops.jit._module import Module, compile
 from torch_ops.jit._parameters import Kind, Parameter
 from torch_ops.jit._program import Binary, Signature
-from torch_ops.jit._source import without_comments
+from torch_ops.jit._source import as_nvcc_reads, without_comments
 
 _Parameters = tuple[Parameter, ...]
 
@@ -43,14 +45,15 @@ def load_ptx(
             for symbol, sizes in _load(image).items()
         }
     else:
-        image = image.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-        by_symbol = parse_entries(image.decode(errors="replace"))
+        text = as_nvcc_reads(image.decode(errors="replace"))
+        image, by_symbol = text.encode(), parse_entries(text)
         if torch.cuda.is_available():
             _load(image)
 
     plain = [split_symbol(symbol)[0] for symbol in by_symbol]
+    overloads = Counter(plain)
     kernels = {
-        name if plain.count(name) == 1 else symbol: Signature(symbol, parameters)
+        name if overloads[name] == 1 else symbol: Signature(symbol, parameters)
         for name, (symbol, parameters) in zip(plain, by_symbol.items(), strict=True)
     }
     for name, declared in (signatures or {}).items():
@@ -59,7 +62,7 @@ def load_ptx(
         kernels[name] = kernels[name]._replace(
             parameters=_typed(name, kernels[name].parameters, declared)
         )
-    return Module(Binary(image, kernels))
+    return Module(Binary(_ops.kernel_library(image), kernels))
 
 
 def parse_entries(ptx: str) -> dict[str, _Parameters]:
@@ -118,9 +121,9 @@ def _check_whole(cubin: bytes) -> None:
 
 def _load(image: bytes) -> dict[str, list[int]]:
     try:
-        return _C.load_parameter_bytes(image)
+        return making_room("jit.load_ptx", lambda: _C.load_parameter_bytes(image))
     except _C.CompilerLog as failure:
-        log = str(failure).strip()
+        log = str(failure).removeprefix("jit.load_ptx: ").strip()
     match = re.search(r"line (\d+)", log)
     line = int(match[1]) if match else None
     quoted = b"".join(image.split(b"\n")[line - 1 : line]).decode(errors="replace") if line else ""
