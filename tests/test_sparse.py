@@ -80,6 +80,19 @@ def test_every_pattern(where, value_dtype, name):
         assert_product_exact(view, right, x, y, alpha, beta, out=y, backend=backend)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("width", [(), (1,), (3,), (16,)], ids=str)
+def test_y_broadcasts(where, dtype, width):
+    device, backend = where
+    a, reference = load("power law", dtype, device)
+    x, rows = dense((a.shape[1], *width), a), a.shape[0]
+    for shape in [(1,), *([width, (1, 1), (1, *width), (rows, 1)] if width else [])]:
+        assert_product_exact(a, reference, x, dense(shape, a), 2, -1, backend=backend)
+    assert_product_exact(a, reference, x, x.new_ones(()), backend=backend)
+    out = dense((rows, *width), a)
+    assert_product_exact(a, reference, x, out[:1], out=out, backend=backend)
+
+
 @pytest.mark.parametrize("name", ["power law", "around a tile", "one column"])
 def test_repeated_columns(where, name):
     a, reference = load(name, torch.float32, where[0], repeats=True)

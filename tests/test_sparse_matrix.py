@@ -125,6 +125,8 @@ BAD_MATRICES = {
     "values in one of float16, ": {"values": [1, 2, 3]},
     "sides from 0 to 2^31 - 1, got [3, -4]": {"shape": (3, -4)},
     "sides from 0 to 2^31 - 1, got [3, 2147483648]": {"shape": (3, 2**31)},
+    f"sides from 0 to 2^31 - 1, got [{2**70}, 4]": {"shape": (2**70, 4)},
+    f"sides from 0 to 2^31 - 1, got [3, {-(2**70)}]": {"shape": (3, -(2**70))},
     "two integers as shape, got (3, 4, 5)": {"shape": (3, 4, 5)},
 }
 
@@ -135,6 +137,23 @@ def test_a_bad_matrix_names_its_first_fault(device, message):
         (RuntimeError, TypeError), match=f"CsrMatrix: expected .*{re.escape(message)}"
     ):
         small(device, **BAD_MATRICES[message])
+
+
+@pytest.mark.parametrize("shape", [(2**33, 1), (1, 2**33), (2**60, 2)], ids=str)
+def test_a_side_too_long_is_refused_before_any_conversion(device, shape):
+    zero, one = torch.zeros(1, dtype=torch.int64, device=device), torch.ones(1, device=device)
+    starts = torch.ones(min(shape) + 1, dtype=torch.int64, device=device).index_fill_(0, zero, 0)
+    compressed = torch.sparse_csc_tensor if shape[0] > shape[1] else torch.sparse_csr_tensor
+    coo = torch.sparse_coo_tensor(zero.expand(2, 1), one, shape)
+    for build in (
+        lambda: CsrMatrix.from_torch(coo),
+        lambda: CsrMatrix.from_torch(compressed(starts, zero, one, shape)),
+        lambda: CsrMatrix.from_scipy(scipy.sparse.coo_array(([1.0], ([0], [0])), shape)),
+        lambda: CsrMatrix(zero.expand(min(shape[0], 2**40) + 1), zero, one, shape),
+        lambda: spmv(coo, one),
+    ):
+        with pytest.raises(RuntimeError, match=re.escape(f"2^31 - 1, got {[*shape]}")):
+            build()
 
 
 def test_the_first_of_many_faults_is_named(device):

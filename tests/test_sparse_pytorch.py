@@ -62,6 +62,16 @@ def test_gradients_over_many_tiles(device, dtype, width):
         assert_equal(leaf.grad, torch.from_numpy(exact).to(leaf))
 
 
+@pytest.mark.parametrize("shape", [(), (2,), (3, 1), (1, 2)], ids=str)
+def test_a_broadcast_y_gets_the_summed_gradient(device, shape):
+    a, x = small(torch.ones(5, device=device)), torch.ones(4, 2, device=device)
+    y = torch.ones(shape, device=device, requires_grad=True)
+    compiled = torch.compile(spmm, fullgraph=True, dynamic=True, backend="aot_eager")
+    for multiply in (spmm, compiled):
+        (grad,) = torch.autograd.grad(multiply(a, x, y, beta=2).sum(), y)
+        assert_equal(grad, torch.full_like(y, 12 / y.numel()))
+
+
 def test_gradients_go_to_the_values_last_given(device):
     first, second = (torch.ones(5, device=device, requires_grad=True) for _ in range(2))
     x = torch.arange(4.0, device=device)
@@ -203,6 +213,51 @@ def test_a_replay_sees_new_values_and_inputs(backend, warm):
         np.testing.assert_array_equal(to_numpy(results[0]), reference @ dense_x)
         np.testing.assert_array_equal(to_numpy(results[1]), reference.T @ dense_x[: a.shape[0], 0])
         assert torch.cat(bystanders).eq(1).all()
+
+
+def with_columns(columns):
+    """All are alike to the compiler, so one graph serves them."""
+    crow, col = (torch.tensor(each, device="cuda") for each in ([0, 3, 3, 5], columns))
+    values = torch.arange(1.0, 6, device="cuda")
+    return CsrMatrix(crow, col, values, (3, 4)).prepare(transpose=True)
+
+
+@pytest.mark.gpu
+@on_both_back_ends
+@pytest.mark.parametrize("is_static", [False, True], ids=["copied in", "static"])
+def test_reduce_overhead_serves_one_matrix_after_another(backend, is_static):
+    def function(a, x):
+        hidden = spmm(a, x, backend=backend)
+        return spmv(a.T, hidden[:, 0], backend=backend)
+
+    compiled = torch.compile(function, mode="reduce-overhead", fullgraph=True)
+    for columns in ([2, 0, 3, 1, 3], [1, 0, 2, 3, 0], [3, 1, 2, 0, 2]):
+        a = with_columns(columns)
+        if is_static:
+            for pattern in (a._storage.pattern, a._storage.transpose.pattern):
+                torch._dynamo.mark_static_address(pattern, guard=False)
+        for _ in range(4):  # It warms up, records, and then replays.
+            torch.compiler.cudagraph_mark_step_begin()
+            x = dense((4, 2), a).requires_grad_()
+            result, expected = compiled(a, x), spmv(a.T, spmm(a, x)[:, 0])
+            assert_equal(result, expected)
+            assert_equal(*(torch.autograd.grad(each.sum(), x) for each in (result, expected)))
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_cusparses_memory_after_the_matrix_is_gone():
+    a, x = with_columns([2, 0, 3, 1, 3]), torch.arange(4.0, device="cuda")
+    values = a._storage.values
+    expected = spmv(a, x, backend="cusparse")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = spmv(a, x, backend="cusparse")
+    del a
+    bystanders = [torch.zeros_like(values) for _ in range(100)]
+    graph.replay()
+    assert_equal(result, expected)
+    assert not torch.cat(bystanders).any()
 
 
 @pytest.mark.gpu

@@ -114,7 +114,12 @@ at::SymDimVector SparseCall::check(const Tensor* out) const {
               " for a matrix of shape [", height, ", ", depth, "], got ", x.sym_sizes());
   at::SymDimVector shape(x.sym_sizes());
   shape.front() = height;
-  if (has_y()) checks.like_result("y", *y, shape, x.scalar_type());
+  if (has_y()) {
+    checks.like_lead("y", *y);
+    TORCH_CHECK(expect_broadcast(y->sym_sizes(), shape), op, ": expected y of shape ",
+                c10::SymIntArrayRef(shape), ", got ", y->sym_sizes(),
+                ", which does not broadcast to it");
+  }
   if (!values.is_complex()) {
     checks.real("alpha", alpha);
     checks.real("beta", beta);

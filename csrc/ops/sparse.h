@@ -16,7 +16,8 @@ namespace torch_ops::ops {
 // Raises unless the tensor can be the pattern of that shape. It must come from analyse_csr.
 sparse::Pattern view_pattern(const char* op, const Tensor& pattern, const sparse::Shape& shape);
 
-// Returns the pattern, and its traits. It raises for bad indices, and synchronises.
+// Returns the pattern, and its traits. It raises for bad indices, and synchronises. The sides are
+// from 0 to kMaxSide.
 std::pair<Tensor, std::int64_t> analyse_csr(const Tensor& crow_indices, const Tensor& col_indices,
                                             std::int64_t rows, std::int64_t columns,
                                             int value_bytes);

@@ -3,6 +3,7 @@
 
 #include "ops/differentiation.h"
 #include "ops/sparse.h"
+#include "ops/storage_check.h"
 
 namespace torch_ops::ops {
 namespace {
@@ -35,6 +36,8 @@ class SparseFunction : public torch::autograd::Function<SparseFunction> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
     const Tensor& grad = grads[0];
+    const char* op = grad.dim() == 1 ? "spmv's backward" : "spmm's backward";
+    check_storage(op, "the gradient", grad);
     auto& facts = context->saved_data;
     const at::Scalar alpha = facts["alpha"].toScalar();
     const bool transpose = facts["transpose"].toBool();
@@ -64,6 +67,7 @@ class SparseFunction : public torch::autograd::Function<SparseFunction> {
                       .dispatch();
     }
     if (context->needs_input_grad(1)) {
+      check_storage(op, "x", saved[0]);
       const Tensor outer = as_columns(grad);
       const Tensor inner = as_columns(saved[0]).conj();
       const Tensor sums = SampledCall{transpose ? inner : outer, transpose ? outer : inner,
@@ -72,6 +76,7 @@ class SparseFunction : public torch::autograd::Function<SparseFunction> {
                               .mul(alpha);
       result[1] = (conjugate ? sums.conj().resolve_conj() : sums).to(grad.scalar_type());
     }
+    // The engine sums it down to y's shape.
     if (facts.count("beta") > 0 && context->needs_input_grad(2))
       result[2] = grad.mul(facts["beta"].toScalar());
     return result;
@@ -92,7 +97,9 @@ Tensor product_autocast(const SparseCall& call) {
   const auto cast = [&](const Tensor& dense) {
     const bool is_eligible =
         dense.is_floating_point() && dense.scalar_type() != at::kDouble && call.values.defined();
-    return is_eligible ? dense.to(call.values.scalar_type()) : dense;
+    if (!is_eligible) return dense;
+    return cast_if_stored(
+        dense, [&](const Tensor& stored) { return stored.to(call.values.scalar_type()); });
   };
   return SparseCall{call.is_vector,
                     cast(call.x),

@@ -22,6 +22,11 @@ Tensor with_dense_rows(const Tensor& dense) {
   return has_dense_rows(dense) ? dense : dense.contiguous();
 }
 
+// A view costs a microsecond, so it is made only if needed.
+Tensor broadcast_like(const Tensor& dense, const Tensor& out) {
+  return dense.sizes() == out.sizes() ? dense : dense.expand(out.sizes());
+}
+
 sparse::DenseRows<const void> lower(const Tensor& dense) {
   return {dense.const_data_ptr(), dense.stride(0)};
 }
@@ -35,7 +40,7 @@ void multiply_into(const SparseCall& call, const Tensor& out) {
       call.x.stride(0) * call.x.element_size() > sparse::Product::kMaxXStrideBytes;
   const Tensor x =
       is_spread_out ? call.x.clone(at::MemoryFormat::Contiguous) : with_dense_rows(call.x);
-  const Tensor y = call.reads_y() ? with_dense_rows(*call.y) : Tensor();
+  const Tensor y = call.reads_y() ? with_dense_rows(broadcast_like(*call.y, out)) : Tensor();
   const sparse::Product product{.pattern = view_pattern(call.name(), a.pattern, a.shape),
                                 .traits = sparse::Traits::from_bits(a.traits),
                                 .type = value_type(x),

@@ -14,13 +14,12 @@ namespace {
 
 using sparse::Findings;
 
-Tensor checked_indices(const char* name, const Tensor& indices) {
+void check_indices(const char* name, const Tensor& indices) {
   TORCH_CHECK(indices.scalar_type() == at::kInt || indices.scalar_type() == at::kLong,
               "CsrMatrix: expected ", name, " to be int32 or int64, got ",
               name_of(indices.scalar_type()));
   TORCH_CHECK(indices.dim() == 1, "CsrMatrix: expected ", name, " to be a vector, got shape ",
               indices.sizes());
-  return indices.resolve_neg().contiguous();
 }
 
 sparse::Indices as_indices(const Tensor& indices) {
@@ -83,16 +82,15 @@ sparse::Pattern view_pattern(const char* op, const Tensor& pattern, const sparse
 std::pair<Tensor, std::int64_t> analyse_csr(const Tensor& crow_indices, const Tensor& col_indices,
                                             std::int64_t rows, std::int64_t columns,
                                             int value_bytes) {
-  TORCH_CHECK(std::min(rows, columns) >= 0 && std::max(rows, columns) <= sparse::kMaxSide,
-              "CsrMatrix: expected a shape with sides from 0 to 2^31 - 1, got [", rows, ", ",
-              columns, "]");
-  const Tensor starts = checked_indices("crow_indices", crow_indices);
-  const Tensor indices = checked_indices("col_indices", col_indices);
-  TORCH_CHECK(starts.device() == indices.device(), "CsrMatrix: expected crow_indices on ",
-              indices.device(), ", got ", starts.device());
-  TORCH_CHECK(starts.size(0) == rows + 1, "CsrMatrix: expected ", rows + 1, " crow_indices for ",
-              rows, " rows, got ", starts.size(0));
+  check_indices("crow_indices", crow_indices);
+  check_indices("col_indices", col_indices);
+  TORCH_CHECK(crow_indices.device() == col_indices.device(), "CsrMatrix: expected crow_indices on ",
+              col_indices.device(), ", got ", crow_indices.device());
+  TORCH_CHECK(crow_indices.size(0) == rows + 1, "CsrMatrix: expected ", rows + 1,
+              " crow_indices for ", rows, " rows, got ", crow_indices.size(0));
 
+  const Tensor starts = crow_indices.resolve_neg().contiguous();
+  const Tensor indices = col_indices.resolve_neg().contiguous();
   const sparse::Shape shape{rows, columns, indices.size(0)};
   Tensor pattern = at::empty({sparse::Pattern::bytes(shape)}, indices.options().dtype(at::kByte));
   const Findings findings =

@@ -1,8 +1,7 @@
 """The matrix and its products."""
 
-import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,7 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from torch_ops import _ops
 from torch_ops._numbers import plain_number
-from torch_ops.sparse._storage import Storage, kind_of, row_starts
+from torch_ops.sparse._arguments import check_dense, check_sparse, checked_sides, kind_of
+from torch_ops.sparse._gradient_source import with_gradient_to
+from torch_ops.sparse._storage import Storage, row_starts
 
 if TYPE_CHECKING:
     from scipy.sparse import sparray, spmatrix
@@ -33,33 +34,21 @@ class CsrMatrix:
     """
 
     __array_ufunc__ = None  # Else NumPy would take it for a scalar in a @ array.
+    _base: "CsrMatrix | None" = None  # Of a view, the matrix that it was taken from.
 
     def __init__(
         self, crow_indices: Tensor, col_indices: Tensor, values: Tensor, shape: Sequence[int]
     ) -> None:
         given = {"crow_indices": crow_indices, "col_indices": col_indices, "values": values}
         for name, tensor in given.items():
-            if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
-                raise TypeError(
-                    f"CsrMatrix: expected a dense tensor as {name}, got {kind_of(tensor)}"
-                )
-        try:
-            rows, columns = map(operator.index, shape)
-        except (TypeError, ValueError):
-            raise TypeError(f"CsrMatrix: expected two integers as shape, got {shape!r}") from None
-        self._storage = Storage(crow_indices, col_indices, values, rows, columns)
+            check_dense("CsrMatrix", name, tensor)
+        self._storage = Storage(crow_indices, col_indices, values, *checked_sides(shape))
         self._is_transposed = self._is_conjugated = False
 
     @classmethod
     def from_torch(cls, matrix: Tensor) -> "CsrMatrix":
         """From a two-dimensional sparse tensor in CSR, CSC or COO layout."""
-        layouts = (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo)
-        if not isinstance(matrix, Tensor) or matrix.layout not in layouts:
-            raise TypeError(f"CsrMatrix: expected a CSR, CSC or COO tensor, got {kind_of(matrix)}")
-        if matrix.dim() != 2 or matrix.dense_dim() != 0:
-            raise RuntimeError(
-                f"CsrMatrix: expected just two sparse dimensions, got shape {[*matrix.shape]}"
-            )
+        check_sparse(matrix)
         csr = matrix.to_sparse_csr()
         return cls(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape)
 
@@ -74,6 +63,7 @@ class CsrMatrix:
         """From any SciPy sparse format. Without a dtype, integers and booleans become float64."""
         if not hasattr(matrix, "tocsr"):
             raise TypeError(f"CsrMatrix: expected a SciPy sparse matrix, got {kind_of(matrix)}")
+        checked_sides(matrix.shape)
         csr = matrix.tocsr()
         indptr, indices, values = (
             torch.tensor(each, device=device)
@@ -149,6 +139,7 @@ class CsrMatrix:
     def __rmatmul__(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             return NotImplemented
+        check_dense("x @ CsrMatrix", "x", x)  # Flattening may copy it.
         if x.dim() < 2:
             return spmv(self.T, x)
         return torch.unflatten(spmm(self.T, x.flatten(0, -2).t()).t(), 0, x.shape[:-1])
@@ -157,14 +148,46 @@ class CsrMatrix:
         sizes = f"shape={[*self.shape]}, nnz={self.nnz}"
         return f"CsrMatrix({sizes}, dtype={self.dtype}, device='{self.device}')"
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """As plain CSR, since the analysed form may differ in another release."""
+    def __getstate__(self) -> dict[str, Any]:
+        """A view goes with its base, so that copies which are made together share their values."""
+        shared = self._plain_csr() if self._base is None else {"base": self._base}
+        return shared | self._orientation()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of release 0.1.0 has called the constructor, and holds only the orientation.
+        if "base" in state:
+            self._base, self._storage = state["base"], state["base"]._storage
+        elif "values" in state:
+            values = state["values"]
+            if state["requires_grad"]:
+                values = with_gradient_to(state["leaf"], values)
+            CsrMatrix.__init__(self, state["crow"], state["col"], values, state["shape"])
+            self._storage.leaf = state["leaf"]
+            if state["has_transpose"]:
+                self._storage.prepare_transpose()
+        self._is_transposed, self._is_conjugated = state["_is_transposed"], state["_is_conjugated"]
+
+    def __copy__(self) -> "CsrMatrix":
+        twin = object.__new__(type(self))
+        twin.__setstate__(self._plain_csr() | self._orientation())
+        return twin
+
+    def _orientation(self) -> dict[str, Any]:
+        return {"_is_transposed": self._is_transposed, "_is_conjugated": self._is_conjugated}
+
+    def _plain_csr(self) -> dict[str, Any]:
+        """Not the analysed form, which may differ in another release."""
         storage = self._storage
         rows, columns = storage.coordinates()
-        shape = (storage.rows, storage.columns)
-        arrays = (row_starts(rows, storage.rows), columns, storage.values.detach())
-        view = {"_is_transposed": self._is_transposed, "_is_conjugated": self._is_conjugated}
-        return type(self), (*arrays, shape), view
+        return {
+            "crow": row_starts(rows, storage.rows),
+            "col": columns,
+            "values": storage.values.detach(),
+            "shape": (storage.rows, storage.columns),
+            "requires_grad": storage.values.requires_grad,
+            "leaf": storage.leaf,
+            "has_transpose": storage.transpose is not None,
+        }
 
 
 def spmv(
@@ -182,7 +205,7 @@ def spmv(
     Args:
         a: A ``CsrMatrix``. A sparse tensor works too, but is analysed at every call.
         x: With a's dtype and any strides.
-        y: With the result's shape. It is not read if ``beta`` is 0.
+        y: It broadcasts to the result's shape, and is not read if ``beta`` is 0.
         alpha: A number, which may be complex if a is.
         beta: The same.
         backend: ``"native"``, which ``"auto"`` picks, gives the same bits on every run.
@@ -254,5 +277,6 @@ def _multiply(
 def _view(matrix: CsrMatrix, is_transposed: bool, is_conjugated: bool) -> CsrMatrix:
     view = object.__new__(CsrMatrix)
     view._storage = matrix._storage
+    view._base = matrix if matrix._base is None else matrix._base
     view._is_transposed, view._is_conjugated = is_transposed, is_conjugated
     return view

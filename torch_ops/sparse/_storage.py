@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_ops import _ops
+from torch_ops.sparse._arguments import check_dense, check_values
+from torch_ops.sparse._gradient_source import leaf_or_none
 
-_DTYPES = (
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.complex64, torch.complex128),
-)
 _TRANSPOSING = threading.Lock()
 
 
@@ -28,12 +26,13 @@ class Storage:
     def __init__(
         self, crow_indices: Tensor, col_indices: Tensor, values: Tensor, rows: int, columns: int
     ) -> None:
-        _check_values(values, col_indices)
+        check_values(values, col_indices)
         if obstacle := _obstacle_to_analysis(values):
             raise RuntimeError(
                 f"CsrMatrix: building one reads its data, so do it before {obstacle}"
             )
         self.rows, self.columns = rows, columns
+        self.leaf = leaf_or_none(values)
         self.transpose: Transpose | None = None
         self._transposed_order: Tensor | None = None
         self._has_captured_update = False
@@ -75,8 +74,7 @@ class Storage:
             )
 
     def update_values(self, values: Tensor) -> None:
-        if not isinstance(values, Tensor) or values.layout is not torch.strided:
-            raise TypeError(f"update_values_: expected a dense tensor, got {kind_of(values)}")
+        check_dense("update_values_", "values", values)
         expected, got = (f"{[*v.shape]} {v.dtype} on {v.device}" for v in (self.values, values))
         if got != expected:
             raise RuntimeError(
@@ -86,6 +84,7 @@ class Storage:
             self._has_captured_update |= _is_capturing(values)
             order = self._order_of_transpose() if self.transpose else None
             self.values = self.values.detach().copy_(values)
+            self.leaf = leaf_or_none(values)
             if self.transpose and order is not None:
                 torch.index_select(self.values.detach(), 0, order, out=self.transpose.values)
 
@@ -114,14 +113,6 @@ def row_starts(sorted_rows: Tensor, rows: int) -> Tensor:
     return torch.searchsorted(sorted_rows, every_row, out_int32=len(sorted_rows) < 2**31)
 
 
-def kind_of(value: object) -> str:
-    return (
-        f"a tensor with layout {value.layout}"
-        if isinstance(value, Tensor)
-        else type(value).__name__
-    )
-
-
 def _obstacle_to_analysis(values: Tensor) -> str | None:
     if _is_capturing(values):
         return "the capture"
@@ -136,16 +127,3 @@ def _is_capturing(tensor: Tensor) -> bool:
         return False
     with torch.cuda.device(tensor.device):
         return torch.cuda.is_current_stream_capturing()
-
-
-def _check_values(values: Tensor, col_indices: Tensor) -> None:
-    if values.dtype not in _DTYPES:
-        names = ", ".join(str(each).removeprefix("torch.") for each in _DTYPES)
-        raise RuntimeError(f"CsrMatrix: expected values in one of {names}, got {values.dtype}")
-    if values.shape != col_indices.shape:
-        shapes = f"{[*values.shape]} and {[*col_indices.shape]}"
-        raise RuntimeError(f"CsrMatrix: expected values and col_indices of one shape, got {shapes}")
-    if values.device != col_indices.device:
-        raise RuntimeError(
-            f"CsrMatrix: expected col_indices on {values.device}, got {col_indices.device}"
-        )

@@ -1,0 +1,69 @@
+"""What a matrix may be made of. These checks allocate nothing, so they come first."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_ops import _ops
+
+_DTYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+)
+_ARRAYS_OF_LAYOUT = {
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_coo: ("_indices", "_values"),  # The public ones refuse an uncoalesced tensor.
+}
+
+
+def kind_of(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return type(value).__name__
+    return f"a {'nested ' if value.is_nested else ''}tensor with layout {value.layout}"
+
+
+def checked_sides(shape: Sequence[int]) -> tuple[int, int]:
+    try:
+        rows, columns = map(operator.index, shape)
+    except (TypeError, ValueError):
+        raise TypeError(f"CsrMatrix: expected two integers as shape, got {shape!r}") from None
+    if not (0 <= rows < 2**31 and 0 <= columns < 2**31):
+        raise RuntimeError(
+            f"CsrMatrix: expected a shape with sides from 0 to 2^31 - 1, got {[rows, columns]}"
+        )
+    return rows, columns
+
+
+def check_dense(op: str, name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{op}: expected a dense tensor as {name}, got {kind_of(tensor)}")
+    if not torch.compiler.is_dynamo_compiling():
+        _ops.check_storage(op, name, tensor)
+
+
+def check_sparse(matrix: Tensor) -> None:
+    if not isinstance(matrix, Tensor) or matrix.layout not in _ARRAYS_OF_LAYOUT:
+        raise TypeError(f"CsrMatrix: expected a CSR, CSC or COO tensor, got {kind_of(matrix)}")
+    if matrix.dim() != 2 or matrix.dense_dim() != 0:
+        raise RuntimeError(
+            f"CsrMatrix: expected just two sparse dimensions, got shape {[*matrix.shape]}"
+        )
+    checked_sides(matrix.shape)
+    for name in _ARRAYS_OF_LAYOUT[matrix.layout]:
+        check_dense("CsrMatrix", name.removeprefix("_"), getattr(matrix, name)())
+
+
+def check_values(values: Tensor, col_indices: Tensor) -> None:
+    if values.dtype not in _DTYPES:
+        names = ", ".join(str(each).removeprefix("torch.") for each in _DTYPES)
+        raise RuntimeError(f"CsrMatrix: expected values in one of {names}, got {values.dtype}")
+    if values.shape != col_indices.shape:
+        shapes = f"{[*values.shape]} and {[*col_indices.shape]}"
+        raise RuntimeError(f"CsrMatrix: expected values and col_indices of one shape, got {shapes}")
+    if values.device != col_indices.device:
+        raise RuntimeError(
+            f"CsrMatrix: expected col_indices on {values.device}, got {col_indices.device}"
+        )
