@@ -23,6 +23,16 @@ ACTIVATIONS = {
 }
 
 
+class Glu(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = (torch.nn.Linear(64, 128, bias=False) for _ in range(2))
+        self.down = torch.nn.Linear(128, 64, bias=False)
+
+    def forward(self, x):
+        return x + self.down(F.silu(self.gate(x)) * self.up(x))
+
+
 def ternary(*shape, dtype=torch.bfloat16, device="cuda"):
     """Drawn from {-1, 0, 1}, so that every sum is exact in any order."""
     return torch.randint(-1, 2, shape, device=device, dtype=dtype)

@@ -1,10 +1,12 @@
 """gemm: its values on every layout, what it runs on, and its errors."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.oracle import assert_equal, launched_kernels, nan_like, poison, shifted, ternary
 from torch_ops import gemm
@@ -90,6 +92,24 @@ def test_broadcasting(draw):
     assert_exact(draw(1, 24).expand(4, 16, 24), draw(24, 1).expand(24, 16), alpha=2)
 
 
+@pytest.mark.parametrize("k", [0, 1, 24, 65])
+def test_vectors_follow_matmul(draw, k):
+    row, column = (k,), (k,)
+    shapes = [(row, column), (row, (k, 16)), (row, (2, 3, k, 17)), (row, (0, k, 4))]
+    shapes += [((16, k), column), ((1, k), column), ((2, 3, 17, k), column)]
+    for (of_a, of_b), layout in itertools.product(shapes, ["row-major", "no unit stride"]):
+        a, b = LAYOUTS[layout](draw, *of_a), LAYOUTS[layout](draw, *of_b)
+        shape = rounded_once(a, b).shape
+        assert_exact(a, b, out=LAYOUTS[layout](draw, *shape))
+        for c_shape, (alpha, beta) in itertools.product({(), shape[-1:], shape}, FACTORS[:2]):
+            assert_exact(a, b, draw(*c_shape, 1)[..., 0], alpha, beta)
+        c = draw(*shape, 1)[..., 0]
+        assert_equal(gemm(a, b, c, alpha=0, beta=2), 2 * c)
+        assert_exact(a, b, c, 2, -1, out=c)
+    square, vector = draw(k, k), draw(k)
+    assert_exact(square.t(), vector, out=vector)
+
+
 @pytest.mark.parametrize("sizes", [(0, 3, 4, 5), (2, 0, 4, 5), (2, 3, 0, 5), (2, 8, 8, 0)], ids=str)
 def test_empty_sizes(draw, sizes):
     batch, m, n, k = sizes
@@ -154,6 +174,38 @@ def test_out_may_share_memory_with_any_input(draw, batch):
         assert_exact(a, b, square.mT, alpha, out=square)
         square = draw(*batch, 200, 200)
         assert_exact(a, b, square.view(-1)[:200], alpha, out=square)
+
+
+VECTOR_SHAPES = [
+    ((4,), (4,)),
+    ((4,), (4, 3)),
+    ((4,), (2, 1, 4, 3)),
+    ((3, 4), (4,)),
+    ((2, 1, 3, 4), (4,)),
+    ((2, 1, 1), (1,)),
+]
+
+
+@pytest.mark.parametrize("shapes", VECTOR_SHAPES, ids=str)
+def test_vectors_have_every_derivative(device, shapes):
+    a, b = (torch.randn(each, device=device, dtype=torch.float64) for each in shapes)
+    operands = [each.requires_grad_() for each in (a, b, torch.randn_like(a @ b))]
+    product = functools.partial(gemm, alpha=2, beta=-3)
+    assert torch.autograd.gradcheck(product, operands, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(product, operands, fast_mode=True)
+
+
+@pytest.mark.parametrize("shapes", VECTOR_SHAPES, ids=str)
+def test_vectors_compile_and_count_their_flops(shapes):
+    torch.compiler.reset()
+    a, b = (ternary(*each, dtype=torch.float32, device="cpu").requires_grad_() for each in shapes)
+    compiled = torch.compile(gemm, fullgraph=True, dynamic=True, backend="aot_eager")
+    results = compiled(a, b), a @ b
+    assert_equal(*results)
+    assert_equal(*(torch.autograd.grad(each.sum(), (a, b)) for each in results))
+    with FlopCounterMode(display=False) as counter:
+        gemm(a, b)
+    assert counter.get_total_flops() == 2 * results[1].numel() * a.shape[-1]
 
 
 def test_a_broadcast_gradient_is_summed_before_it_is_rounded(device):
@@ -250,7 +302,10 @@ def test_a_linear_layer_takes_our_kernel():
 
 ERRORS = {
     r"a of shape \[..., M, K\] .* got \[2, 3\] and \[2, 3\]": lambda a, b, out: gemm(a, a, out=out),
-    r"got \[3\] and \[3, 2\]": lambda a, b, out: gemm(a[0], b),
+    r"got \[2\] and \[3, 2\]": lambda a, b, out: gemm(b[0], b),
+    r"got \[2, 3\] and \[2\]": lambda a, b, out: gemm(a, b[0]),
+    r"got \[\] and \[3, 2\]": lambda a, b, out: gemm(a[0, 0], b),
+    r"result's shape \[2\], got \[2, 2\]": lambda a, b, out: gemm(a[0], b, out),
     r"batch .* \[4, 2, 3\] and \[5, 3, 2\]": lambda a, b, out: gemm(
         a.expand(4, 2, 3), b.expand(5, 3, 2)
     ),

@@ -97,6 +97,17 @@ def test_nan_stays_nan_and_stays_where_it_belongs(draw, plan, activation):
     assert_equal(linear(x, weight, activation=activation, plan=plan).isnan(), expected)
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_infinite_and_huge_sums_give_pytorchs_values(draw, plan, activation):
+    x, weight = draw(8, 64).zero_(), draw(64, 64).fill_(1)
+    x[:, 0] = x.new_tensor([-torch.inf, torch.inf, -6e4, 6e4, -1000, 1000, -200, 0])
+    # In float64, where PyTorch's own CPU kernels agree with those of its GPU.
+    expected = rounded_once(x, weight, activation=activation)
+    torch.testing.assert_close(
+        linear(x, weight, activation=activation, plan=plan), expected, equal_nan=True
+    )
+
+
 @pytest.mark.parametrize(("m", "k"), [(4, 4096), (200, 4096), (4, 4097)])
 def test_the_epilogue_rounds_once(draw, plan, m, k):
     # Each sum is 4096 + 1, which neither 16-bit type holds. The addend takes the 4096 away.

@@ -10,6 +10,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 from tests.oracle import launched_kernels, run_python
+from torch_ops import _C
 from torch_ops.numpy import dot, nv_available, nv_device_name, saxpy, scale_array
 
 CHUNK_BYTES = 2 << 20
@@ -169,5 +170,44 @@ assert nv_available() and dot([1, 2], [3, 4]) == 11
 if os.fork() == 0:
     os._exit(0 if dot([1, 2], [3, 4]) == 11 and not nv_available() else 1)
 assert os.wait()[1] == 0
+"""
+    run_python("-c", script)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "result"),
+    [(dot, ([2], [3]), 6), (saxpy, ([1], 2, [3]), 7), (scale_array, ([2], 4), 8)],
+)
+def test_a_full_gpu_empties_the_cache_or_raises_pytorchs_error(
+    monkeypatch, function, arguments, result
+):
+    def full(*_):
+        raise _C.OutOfMemoryError("no room")
+
+    with pytest.MonkeyPatch.context() as gpu:
+        gpu.setattr(_C, "dot_of_arrays", full)
+        gpu.setattr(_C, "axpy_of_arrays", full)
+        with pytest.raises(torch.OutOfMemoryError, match=f"{function.__name__}: no room"):
+            function(*arguments)
+        monkeypatch.setattr(torch.cuda, "empty_cache", gpu.undo)
+        assert function(*arguments) == result
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_the_buffers_come_out_of_pytorchs_cache():
+    script = """
+import contextlib, numpy as np, pytest, torch
+from torch_ops.numpy import dot
+held = []
+for size in (1 << 30, 1 << 24, 1 << 20):
+    with contextlib.suppress(torch.OutOfMemoryError):
+        while True:
+            held.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+x = np.ones(1 << 23, np.float32)
+with pytest.raises(torch.OutOfMemoryError, match="dot: "):
+    dot(x, x)
+held.clear()
+assert dot(x, x) == len(x)
 """
     run_python("-c", script)

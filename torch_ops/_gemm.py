@@ -20,8 +20,9 @@ def gemm(
     """``alpha * a @ b + beta * c``, computed in fp32 or wider and rounded once.
 
     Args:
-        a: ``[..., M, K]`` in float16, bfloat16, float32 or float64, with any strides.
-        b: ``[..., K, N]``. The batch dimensions broadcast, as in ``torch.matmul``.
+        a: ``[..., M, K]`` or ``[K]`` in float16, bfloat16, float32 or float64, with any strides.
+        b: ``[..., K, N]`` or ``[K]``. As in ``torch.matmul``, the batch dimensions broadcast, and
+            a vector leaves its M or N out of the result.
         c: It broadcasts to the result's shape, and is not read if ``beta`` is 0.
         alpha: A real number.
         beta: A real number.

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from torch_ops._ops import try_gated_linear, try_linear, try_linear_multi, try_linear_out
 
@@ -52,10 +53,14 @@ def linear(
     arguments = (x, weight, bias, activation, residual, out_dtype, batch_invariant, plan)
     if out is not None:
         if is_dynamo_compiling() or try_linear_out(out, *arguments) is None:
+            _check_is_a_name("linear", activation)
             torch.ops.torch_ops.linear_out.default(out, *arguments)
         return out
     result = None if is_dynamo_compiling() else try_linear(*arguments)
-    return torch.ops.torch_ops.linear.default(*arguments) if result is None else result
+    if result is None:
+        _check_is_a_name("linear", activation)
+        result = torch.ops.torch_ops.linear.default(*arguments)
+    return result
 
 
 def gated_linear(
@@ -74,7 +79,10 @@ def gated_linear(
     """
     arguments = (x, gate_weight, up_weight, activation, batch_invariant, plan)
     result = None if is_dynamo_compiling() else try_gated_linear(*arguments)
-    return torch.ops.torch_ops.gated_linear.default(*arguments) if result is None else result
+    if result is None:
+        _check_is_a_name("gated_linear", activation)
+        result = torch.ops.torch_ops.gated_linear.default(*arguments)
+    return result
 
 
 def linear_multi(
@@ -90,26 +98,30 @@ def linear_multi(
     The weights may differ in N. Each result is a contiguous tensor of its own.
     """
     arguments = (x, weights, () if biases is None else biases, batch_invariant, plan)
-    results = None if is_dynamo_compiling() else try_linear_multi(*arguments)
+    is_recorded = is_dynamo_compiling() or is_tracing()
+    results = None if is_recorded else try_linear_multi(*arguments)
     if results is not None:
         return results
     for name, value in (("weights", weights), ("biases", biases)):
         if isinstance(value, Tensor):  # It would be taken apart into its rows.
             raise RuntimeError(f"linear_multi: expected a sequence as {name}, got one tensor")
-    results = torch.ops.torch_ops.linear_multi.default(
-        x, [*weights], [*arguments[2]], batch_invariant, plan
-    )
-    return [*results]
+    weights = [*weights]
+    biases = [*arguments[2]] or [None] * len(weights)  # AOTInductor turns an empty list into None.
+    if is_tracing():  # TorchScript's tracer cannot record a list of optional tensors.
+        layers = zip(weights, biases, strict=True)
+        return [linear(x, *layer, batch_invariant=batch_invariant, plan=plan) for layer in layers]
+    return [*torch.ops.torch_ops.linear_multi.default(x, weights, biases, batch_invariant, plan)]
 
 
-def gains_from_epilogue(x: Tensor) -> bool:
-    """False where cuBLASLt would run, which needs a pass over fp32 sums for most epilogues."""
-    return not x.is_cuda or (x.dtype.itemsize == 2 and _is_hopper(x.get_device()))
-
-
-@functools.cache
-def _is_hopper(device: int) -> bool:
-    return torch.cuda.get_device_capability(device) == (9, 0)
+def _check_is_a_name(op: str, activation: object) -> None:
+    """The op checks the name itself, but for a function it could only print its schema."""
+    if activation is not None and not isinstance(activation, str):
+        names = ", ".join(repr(name) for name in TORCH_ACTIVATIONS if name)
+        got = getattr(activation, "__name__", None) or repr(activation)
+        raise RuntimeError(
+            f"{op}: expected a name ({names}) or None as argument 'activation', "
+            f"got the {type(activation).__name__} {got}"
+        )
 
 
 class FixedGemm:

@@ -1,12 +1,28 @@
+import enum
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from torch import Tensor, dtype
+from torch import Tensor, device, dtype
 
 class LinearExplanation:
     plan: str
     reason: str
     workspace_bytes: int
+
+class Backend(enum.Enum):
+    NONE = ...
+    META = ...
+    CPU = ...
+    CUBLASLT = ...
+    HOPPER = ...
+
+class LinearRoute:
+    backend: Backend
+    reason: str
+
+def linear_route(
+    device: device, dtype: dtype, is_transposed: bool, batch_invariant: bool, /
+) -> LinearRoute: ...
 
 _Result = TypeVar("_Result")
 _Optional = Tensor | None
@@ -37,6 +53,7 @@ try_spmm: Callable[..., Tensor | None]
 try_spmv_out: Callable[..., Tensor | None]
 try_spmm_out: Callable[..., Tensor | None]
 
+def check_storage(op: str, name: str, tensor: Tensor, /) -> None: ...
 def analyse_csr(
     crow_indices: Tensor, col_indices: Tensor, rows: int, columns: int, value_bytes: int, /
 ) -> tuple[Tensor, int]: ...
@@ -56,9 +73,13 @@ explain_multi: _OfMulti[LinearExplanation]
 # Only in a build with CUDA.
 _Dims = int | Sequence[int] | None
 
+class KernelLibrary: ...
+
+def kernel_library(image: bytes, /) -> KernelLibrary: ...
+
 class CheckedKernel:
     def __init__(
-        self, name: str, image: bytes, symbol: str, parameters: Sequence[object], /
+        self, name: str, library: KernelLibrary, symbol: str, parameters: Sequence[object], /
     ) -> None: ...
     def __call__(
         self,

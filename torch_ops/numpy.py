@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from torch_ops import _C
+from torch_ops._allocation import making_room
 
 __all__ = ["dot", "nv_available", "nv_device_name", "saxpy", "scale_array"]
 
@@ -20,19 +21,21 @@ Vector = NDArray[np.floating[Any]]
 def scale_array(input: ArrayLike, scale: SupportsFloat) -> Vector:
     """``scale * input``, as a new array."""
     factor = _real_number("scale_array", "scale", scale)
-    return _C.axpy_of_arrays(factor, _vectors("scale_array", input=input)[0], None)
+    [x] = _vectors("scale_array", input=input)
+    return making_room("scale_array", lambda: _C.axpy_of_arrays(factor, x, None))
 
 
 def saxpy(y: ArrayLike, a: SupportsFloat, x: ArrayLike) -> Vector:
     """``a * x + y``, as a new array."""
     factor = _real_number("saxpy", "a", a)
-    y, x = _vectors("saxpy", y=y, x=x)
-    return _C.axpy_of_arrays(factor, x, y)
+    addend, scaled = _vectors("saxpy", y=y, x=x)
+    return making_room("saxpy", lambda: _C.axpy_of_arrays(factor, scaled, addend))
 
 
 def dot(a: ArrayLike, b: ArrayLike) -> float:
     """The inner product. On one machine, the same values always give the same result."""
-    return _C.dot_of_arrays(*_vectors("dot", a=a, b=b))
+    x, y = _vectors("dot", a=a, b=b)
+    return making_room("dot", lambda: _C.dot_of_arrays(x, y))
 
 
 def nv_available() -> bool:

@@ -2,6 +2,7 @@
 
 #include <ATen/MemoryOverlap.h>
 
+#include "ops/storage_check.h"
 #include "torch_ops/core/error.h"
 
 namespace torch_ops::ops {
@@ -21,6 +22,14 @@ bool expect_equal(const c10::SymInt& a, const c10::SymInt& b) {
   return a.sym_eq(b).expect_true(__FILE__, __LINE__);
 }
 
+bool expect_broadcast(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape) {
+  const auto fits = [](const c10::SymInt& size, const c10::SymInt& target) {
+    return TORCH_GUARD_OR_FALSE(size.sym_eq(1)) || expect_equal(size, target);
+  };
+  return sizes.size() <= shape.size() &&
+         std::equal(sizes.rbegin(), sizes.rend(), shape.rbegin(), fits);
+}
+
 bool is_supported(at::ScalarType dtype) {
   return is_16_bit(dtype) || dtype == at::kFloat || dtype == at::kDouble;
 }
@@ -38,6 +47,8 @@ ArgumentChecks::ArgumentChecks(const char* op, const char* lead_name, const Tens
 
 void ArgumentChecks::is_tensor(ArgumentName name, const Tensor& tensor) const {
   TORCH_CHECK(tensor.defined(), op_, ": expected a tensor as ", name_of(name), ", got None");
+  check_dense(op_, name, tensor);
+  check_storage(op_, name, tensor);
 }
 
 void ArgumentChecks::on_lead_device(ArgumentName name, const Tensor& tensor) const {

@@ -25,6 +25,7 @@ std::string name_of(at::ScalarType dtype);
 
 // With symbolic sizes this adds a run-time assertion, where a comparison would force a recompile.
 bool expect_equal(const c10::SymInt& a, const c10::SymInt& b);
+bool expect_broadcast(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape);
 
 bool is_supported(at::ScalarType dtype);
 
@@ -49,6 +50,7 @@ class ArgumentChecks {
  protected:
   [[nodiscard]] const char* op() const { return op_; }
   [[nodiscard]] const Tensor& lead() const { return lead_; }
+  // Not None, dense, and with memory for all its elements.
   void is_tensor(ArgumentName name, const Tensor& tensor) const;
 
  private:

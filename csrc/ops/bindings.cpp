@@ -5,7 +5,9 @@
 #include "ops/linear.h"
 #include "ops/linear_autocast.h"
 #include "ops/linear_cuda.h"
+#include "ops/linear_route.h"
 #include "ops/sparse.h"
+#include "ops/storage_check.h"
 #ifdef TORCH_OPS_WITH_CUDA
 #include "ops/bindings.h"
 #include "ops/sparse_cuda.h"
@@ -96,6 +98,10 @@ PYBIND11_MODULE(_ops, module) {
   define_fast_path(module, "try_spmm_out",
                    &WithSparseSignature<dispatch_out<SparseCall>, false, Tensor>::call);
 
+  module.def("check_storage", torch::wrap_pybind_function(
+                                  [](const char* op, const char* name, const Tensor& tensor) {
+                                    check_storage(op, name, tensor);
+                                  }));
   module.def("analyse_csr", torch::wrap_pybind_function_no_gil(analyse_csr));
   module.def("decode_pattern", torch::wrap_pybind_function_no_gil(decode_pattern));
 #ifdef TORCH_OPS_WITH_CUDA
@@ -118,6 +124,16 @@ PYBIND11_MODULE(_ops, module) {
       .def_readonly("plan", &LinearExplanation::plan)
       .def_readonly("reason", &LinearExplanation::reason)
       .def_readonly("workspace_bytes", &LinearExplanation::workspace_bytes);
+  define("linear_route", &linear_route);
+  py::enum_<Backend>(module, "Backend")
+      .value("NONE", Backend::kNone)
+      .value("META", Backend::kMeta)
+      .value("CPU", Backend::kCpu)
+      .value("CUBLASLT", Backend::kCublasLt)
+      .value("HOPPER", Backend::kHopper);
+  py::class_<LinearRoute>(module, "LinearRoute")
+      .def_readonly("backend", &LinearRoute::backend)
+      .def_readonly("reason", &LinearRoute::reason);
 }
 
 }  // namespace torch_ops::ops

@@ -6,6 +6,7 @@
 #include <ATen/ops/empty_like.h>
 
 #include "ops/dispatching.h"
+#include "ops/storage_check.h"
 
 namespace torch_ops::ops {
 namespace {
@@ -68,6 +69,8 @@ void AxpyCall::check(bool in_place) const {
   const Tensor* factor = a_tensor();
   if (factor == nullptr) return checks.real("a", std::get<at::Scalar>(a));
   TORCH_CHECK(factor->defined(), op, ": expected a number or a tensor as a, got None");
+  check_dense(op, "a", *factor);
+  check_storage(op, "a", *factor);
   TORCH_CHECK(expect_equal(factor->sym_numel(), 1), op, ": expected one element in a, got shape ",
               factor->sym_sizes());
   TORCH_CHECK(!factor->is_complex(), op, ": expected a real a, got ",

@@ -4,6 +4,7 @@
 
 #include "ops/blas1.h"
 #include "ops/differentiation.h"
+#include "ops/storage_check.h"
 
 namespace torch_ops::ops {
 namespace {
@@ -31,16 +32,21 @@ class AxpyFunction : public torch::autograd::Function<AxpyFunction> {
     const Tensor& x = saved[0];
     const Tensor& a = saved[1];
     const Tensor& grad = grads[0];
+    const bool has_y = context->saved_data["has_y"].toBool();
+    const char* op = has_y ? "saxpy's backward" : "scale's backward";
+    check_storage(op, "the gradient", grad);
     variable_list result(5);
     if (context->needs_input_grad(0)) {
+      check_storage(op, "a", a);
       result[0] = a.defined() ? scaled(grad, a) : scaled(grad, context->saved_data["a"].toScalar());
     }
     if (x.defined() && context->needs_input_grad(1)) {
+      check_storage(op, "x", x);
       const Tensor flat_grad = grad.flatten();
       const DotCall sum{flat_grad, x.flatten(), at::toOpMathType(x.scalar_type())};
       result[1] = sum.dispatch().to(a.options()).reshape_as(a);
     }
-    if (context->saved_data["has_y"].toBool()) result[2] = grad;
+    if (has_y) result[2] = grad;
     return result;
   }
 };
@@ -57,8 +63,13 @@ class DotFunction : public torch::autograd::Function<DotFunction> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
     variable_list result(3);
-    if (context->needs_input_grad(0)) result[0] = scaled(saved[1], grads[0]);
-    if (context->needs_input_grad(1)) result[1] = scaled(saved[0], grads[0]);
+    const auto times_gradient = [&](const char* name, const Tensor& vector) {
+      check_storage("dot's backward", "the gradient", grads[0]);
+      check_storage("dot's backward", name, vector);
+      return scaled(vector, grads[0]);
+    };
+    if (context->needs_input_grad(0)) result[0] = times_gradient("y", saved[1]);
+    if (context->needs_input_grad(1)) result[1] = times_gradient("x", saved[0]);
     return result;
   }
 };
@@ -102,7 +113,8 @@ Tensor dot_autograd(const DotCall& call) {
 
 Tensor widened_to_fit(const Tensor& tensor, const Tensor& other) {
   if (!is_supported(tensor.scalar_type()) || !is_supported(other.scalar_type())) return tensor;
-  return tensor.to(at::promote_types(tensor.scalar_type(), other.scalar_type()));
+  const at::ScalarType wider = at::promote_types(tensor.scalar_type(), other.scalar_type());
+  return cast_if_stored(tensor, [&](const Tensor& stored) { return stored.to(wider); });
 }
 
 Tensor saxpy_autocast(const AxpyCall& call) {

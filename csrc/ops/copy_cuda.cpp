@@ -10,6 +10,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "ops/bindings.h"
+#include "ops/storage_check.h"
 #include "ops/tensor_layout.h"
 #include "torch_ops/copy.h"
 
@@ -103,6 +104,8 @@ std::string_view choose_engine(const copy::Region& region, const Tensor& to, con
 // Returns the engine that did it, which tests and benchmarks may force.
 std::string_view copy_strided(const Tensor& to, const Tensor& from, bool non_blocking,
                               std::optional<std::string_view> forced) {
+  check_storage("copy_", "dst", to);
+  check_storage("copy_", "src", from);
   const bool has_one_gpu =
       to.is_cuda() != from.is_cuda() || (to.is_cuda() && to.device() == from.device());
   if (has_one_gpu && is_plain_target(to) && is_plain_memory(from) &&
@@ -135,6 +138,7 @@ std::string_view copy_strided(const Tensor& to, const Tensor& from, bool non_blo
 
 // `element` is on the CPU, and has the same dtype.
 void fill_strided(const Tensor& to, const Tensor& element, bool non_blocking) {
+  check_storage("fill_", "dst", to);
   if (!is_plain_target(to) || (to.is_cpu() && !to.is_pinned())) {
     to.fill_(element);
     return;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace torch_ops::ops {
@@ -20,6 +21,23 @@ template <class Call>
 auto dispatch_below_autograd(const Call& call) {
   const at::AutoDispatchBelowADInplaceOrView below;
   return call.dispatch();
+}
+
+// PyTorch's products save their inputs before they compute, so a checkpoint that runs again can
+// stop short of its last one. A Function saves only after its forward. So that returns a stand-in,
+// and the result, computed afterwards, takes over the stand-in's history.
+inline at::Tensor stand_in_result(AutogradContext* context, c10::SymIntArrayRef shape,
+                                  at::TensorOptions options) {
+  context->set_materialize_grads(false);  // Its zeros would lack the result's subclass.
+  return at::empty_strided_symint(shape, at::SymDimVector(shape.size(), 0), options);
+}
+
+inline at::Tensor with_history_of(const at::Tensor& stand_in, at::Tensor result) {
+  if (stand_in.requires_grad()) {
+    torch::autograd::impl::set_gradient_edge(result,
+                                             torch::autograd::impl::gradient_edge(stand_in));
+  }
+  return result;
 }
 
 // A Function written in C++ has no forward mode, and torch.func refuses it. There PyTorch's own

@@ -9,7 +9,8 @@
 
 namespace torch_ops::ops {
 
-// alpha * a @ b + beta * c, in the order of the schema. It borrows the tensors.
+// alpha * a @ b + beta * c, in the order of the schema. It borrows the tensors. As in torch.matmul,
+// a vector is a row on the left and a column on the right, and the result lacks that dimension.
 struct GemmCall {
   static constexpr const char* kName = "gemm";
 

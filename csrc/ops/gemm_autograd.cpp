@@ -3,6 +3,8 @@
 
 #include "ops/differentiation.h"
 #include "ops/gemm.h"
+#include "ops/linear_autocast.h"
+#include "ops/storage_check.h"
 
 namespace torch_ops::ops {
 namespace {
@@ -22,36 +24,49 @@ Tensor gradient_product(Tensor left, Tensor right, const at::Scalar& alpha,
   return GemmCall{left, right, std::nullopt, alpha, 0}.dispatch();
 }
 
-// It only attaches a gradient to a result that is already there.
 class GemmFunction : public torch::autograd::Function<GemmFunction> {
+  static constexpr const char* kBackward = "gemm's backward";
+
  public:
   static Tensor forward(AutogradContext* context, const Tensor& a, const Tensor& b,
                         const std::optional<Tensor>& /*c*/, const GemmCall* call,
-                        const Tensor* result) {
+                        c10::SymIntArrayRef shape) {
     context->save_for_backward(
         {b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor()});
     context->saved_data["alpha"] = call->alpha;
     context->saved_data["a_shape"] = a.sym_sizes();
     context->saved_data["b_shape"] = b.sym_sizes();
     if (call->has_c()) context->saved_data["beta"] = call->beta;
-    return *result;
+    return stand_in_result(context, shape, a.options());
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    variable_list result(5);
+    if (!grads[0].defined()) return result;
     const variable_list saved = context->get_saved_variables();
     const Tensor& a = saved[0];
     const Tensor& b = saved[1];
     const Tensor& grad = grads[0];
+    check_storage(kBackward, "the gradient", grad);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::Scalar alpha = context->saved_data["alpha"].toScalar();
-    const auto shape = [&](const char* name) { return context->saved_data[name].toSymIntVector(); };
+    const auto a_shape = context->saved_data["a_shape"].toSymIntVector();
+    const auto b_shape = context->saved_data["b_shape"].toSymIntVector();
+    const bool a_is_row = a_shape.size() == 1;
+    const bool b_is_column = b_shape.size() == 1;
+    Tensor grad_matrices = b_is_column ? grad.unsqueeze(-1) : grad;
+    if (a_is_row) grad_matrices = grad_matrices.unsqueeze(-2);
 
-    variable_list result(5);
     if (context->needs_input_grad(0)) {
-      result[0] = gradient_product(grad, b.mT(), alpha, shape("a_shape"));
+      check_storage(kBackward, "b", b);
+      const Tensor b_transposed = b_is_column ? b.unsqueeze(0) : b.mT();
+      result[0] = gradient_product(grad_matrices, b_transposed, alpha, a_shape);
     }
     if (context->needs_input_grad(1)) {
-      result[1] = gradient_product(a.mT(), grad, alpha, shape("b_shape"));
+      check_storage(kBackward, "a", a);
+      const Tensor a_transposed = a_is_row ? a.unsqueeze(1) : a.mT();
+      result[1] = gradient_product(a_transposed, grad_matrices, alpha, b_shape);
+      if (b_is_column) result[1] = result[1].squeeze(-1);
     }
     // The engine sums it down to c's shape.
     if (context->saved_data.count("beta") > 0 && context->needs_input_grad(2)) {
@@ -63,21 +78,18 @@ class GemmFunction : public torch::autograd::Function<GemmFunction> {
 
 Tensor gemm_autograd(const GemmCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
-  if (needs_pytorchs_operators(call)) {
-    call.check();
-    return call.by_pytorch().to(call.a.scalar_type());
-  }
-  const Tensor result = dispatch_below_autograd(call);
-  return GemmFunction::apply(call.a, call.b, call.c, &call, &result);
+  const at::SymDimVector shape = call.check();
+  if (needs_pytorchs_operators(call)) return call.by_pytorch().to(call.a.scalar_type());
+  const Tensor stand_in =
+      GemmFunction::apply(call.a, call.b, call.c, &call, c10::SymIntArrayRef(shape));
+  return with_history_of(stand_in, dispatch_below_autograd(call));
 }
 
 template <c10::DeviceType kDevice>
 Tensor gemm_autocast(const GemmCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard below(
       at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  const auto cast = [](const auto& tensor) {
-    return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), tensor, kDevice);
-  };
+  const auto cast = [](const auto& tensor) { return to_autocast_dtype(tensor, kDevice); };
   return GemmCall{cast(call.a), cast(call.b), cast(call.c), call.alpha, call.beta}.dispatch();
 }
 

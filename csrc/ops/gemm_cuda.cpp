@@ -148,7 +148,7 @@ void multiply_batch(const GemmCall& call, const Tensor& out) {
 }
 
 // Returns false, with nothing written, if no kernel can write to such strides.
-bool try_multiply(const GemmCall& call, const Tensor& out) {
+bool try_multiply_matrices(const GemmCall& call, const Tensor& out) {
   if (out.numel() == 0) return true;
   check_k(GemmCall::kName, call.a.size(-1));
   const c10::cuda::CUDAGuard device(out.device());
@@ -174,6 +174,21 @@ bool try_multiply(const GemmCall& call, const Tensor& out) {
     }
   });
   return true;
+}
+
+// The same, but either operand may be a vector.
+bool try_multiply(const GemmCall& call, const Tensor& out) {
+  const Tensor& a = call.a;
+  const Tensor& b = call.b;
+  const auto with_unit_dim = [&](const Tensor& left, const Tensor& right, std::int64_t dim) {
+    const Tensor c = call.reads_c() ? call.c->expand(out.sizes()).unsqueeze(dim) : Tensor();
+    return try_multiply({left, right, c, call.alpha, call.beta}, out.unsqueeze(dim));
+  };
+  // As b @ a.T, a matrix times a vector is a linear layer with one token, not with one output.
+  if (b.dim() == 1 && a.dim() == 2) return with_unit_dim(b.unsqueeze(0), a.t(), -2);
+  if (b.dim() == 1) return with_unit_dim(a, b.unsqueeze(1), -1);
+  if (a.dim() == 1) return with_unit_dim(a.unsqueeze(0), b, -2);
+  return try_multiply_matrices(call, out);
 }
 
 Tensor gemm_cuda(const GemmCall& call) {

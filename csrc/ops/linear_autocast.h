@@ -4,12 +4,24 @@
 #include <ATen/autocast_mode.h>
 
 #include "ops/linear.h"
+#include "ops/storage_check.h"
 
 namespace torch_ops::ops {
 
-template <class Tensors>
-auto to_autocast_dtype(const Tensors& tensors, c10::DeviceType device) {
-  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensors, device);
+inline Tensor autocast_to(at::ScalarType dtype, const Tensor& tensor, c10::DeviceType device) {
+  return cast_if_stored(tensor, [&](const Tensor& stored) {
+    return at::autocast::cached_cast(dtype, stored, device);
+  });
+}
+
+inline std::optional<Tensor> autocast_to(at::ScalarType dtype, const std::optional<Tensor>& tensor,
+                                         c10::DeviceType device) {
+  return tensor ? autocast_to(dtype, *tensor, device) : tensor;
+}
+
+template <class MaybeTensor>
+MaybeTensor to_autocast_dtype(const MaybeTensor& tensor, c10::DeviceType device) {
+  return autocast_to(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 
 // The result has the dtype of F.linear(x, weight, bias) + residual, so that a model's fp32 residual
@@ -24,8 +36,8 @@ auto with_autocast(const LinearCall& call, c10::DeviceType device, Next next) {
   }
   return next(LinearCall{to_autocast_dtype(call.x, device), to_autocast_dtype(call.weight, device),
                          to_autocast_dtype(call.bias, device), call.activation,
-                         at::autocast::cached_cast(out_dtype.value_or(low), call.residual, device),
-                         out_dtype, call.batch_invariant, call.plan});
+                         autocast_to(out_dtype.value_or(low), call.residual, device), out_dtype,
+                         call.batch_invariant, call.plan});
 }
 
 template <class Next>

@@ -11,6 +11,7 @@
 
 #include "ops/differentiation.h"
 #include "ops/linear.h"
+#include "torch_ops/core/cublaslt_split_k.h"
 
 namespace torch_ops::ops {
 namespace {
@@ -62,18 +63,29 @@ Tensor recomputed_sums(const Tensor& x, const Tensor& weight, const std::optiona
   return LinearCall{x, weight, bias, {}, {}, wide, false, {}}.dispatch();
 }
 
-Tensor weight_gradient(const Tensor& grad, const Tensor& x) {
-  return as_matrix(grad).t().mm(as_matrix(x));
+// left @ right. PyTorch's own product could drop terms: see cublaslt_split_k.h.
+Tensor gradient_matmul(const Tensor& left, const Tensor& right) {
+  return LinearCall{left, right.t(), kNoTensor, {}, kNoTensor, {}, false, {}}.dispatch();
 }
 
-// These functions only attach a gradient to a result that is already there. So each of
-// linear_multi's results has a graph of its own, as if it came from a separate layer.
+Tensor weight_gradient(const Tensor& grad, const Tensor& x) {
+  return gradient_matmul(as_matrix(grad).t(), as_matrix(x));
+}
+
+Tensor stand_in_for(AutogradContext* context, const LinearCall& call) {
+  return stand_in_result(context, call.result_shape(), call.x.options().dtype(call.result_dtype()));
+}
+
+// These functions compute nothing in their forward. So each of linear_multi's results can have a
+// graph of its own, as if it came from a separate layer.
 class LinearFunction : public torch::autograd::Function<LinearFunction> {
+  static constexpr int kArguments = 5;
+
  public:
   // apply() finds the tensors among its own arguments, so they come beside the call.
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
                         const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
-                        const LinearCall* call, const Tensor* result) {
+                        const LinearCall* call) {
     // As in F.linear, an operand that no gradient needs is not kept alive.
     const Activation activation = call->parsed_activation();
     const auto kept_if = [&](bool needed, const Tensor& tensor) {
@@ -86,10 +98,12 @@ class LinearFunction : public torch::autograd::Function<LinearFunction> {
     context->saved_data["dtype"] = x.scalar_type();
     context->saved_data["has_bias"] = call->has_bias();
     context->saved_data["has_residual"] = residual && residual->defined();
-    return *result;
+    return stand_in_for(context, *call);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    variable_list result(kArguments);
+    if (!grads[0].defined()) return result;
     const variable_list saved = context->get_saved_variables();
     const Tensor& x = saved[0];
     const Tensor& weight = saved[1];
@@ -104,8 +118,7 @@ class LinearFunction : public torch::autograd::Function<LinearFunction> {
     }
     grad = grad.to(dtype);
 
-    variable_list result(6);
-    if (context->needs_input_grad(0)) result[0] = grad.matmul(weight);
+    if (context->needs_input_grad(0)) result[0] = gradient_matmul(grad, weight);
     if (context->needs_input_grad(1)) result[1] = weight_gradient(grad, x);
     // needs_input_grad counts only the tensors that were given.
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
@@ -117,15 +130,19 @@ class LinearFunction : public torch::autograd::Function<LinearFunction> {
 };
 
 class GatedFunction : public torch::autograd::Function<GatedFunction> {
+  static constexpr int kArguments = 4;
+
  public:
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& gate_weight,
-                        const Tensor& up_weight, Activation activation, const Tensor* result) {
+                        const Tensor& up_weight, const GatedCall* call) {
     context->save_for_backward({x, gate_weight, up_weight});
-    context->saved_data["activation"] = static_cast<std::int64_t>(activation);
-    return *result;
+    context->saved_data["activation"] = static_cast<std::int64_t>(call->gate().parsed_activation());
+    return stand_in_for(context, call->gate());
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    variable_list result(kArguments);
+    if (!grads[0].defined()) return result;
     const variable_list saved = context->get_saved_variables();
     const Tensor& x = saved[0];
     const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
@@ -138,9 +155,8 @@ class GatedFunction : public torch::autograd::Function<GatedFunction> {
             .to(x.scalar_type());
     const Tensor up_grad = (grad * activated(activation, gate)).to(x.scalar_type());
 
-    variable_list result(5);
     if (context->needs_input_grad(0)) {
-      result[0] = gate_grad.matmul(saved[1]) + up_grad.matmul(saved[2]);
+      result[0] = gradient_matmul(gate_grad, saved[1]) + gradient_matmul(up_grad, saved[2]);
     }
     if (context->needs_input_grad(1)) result[1] = weight_gradient(gate_grad, x);
     if (context->needs_input_grad(2)) result[2] = weight_gradient(up_grad, x);
@@ -151,7 +167,6 @@ class GatedFunction : public torch::autograd::Function<GatedFunction> {
 template <class Call>
 bool is_left_to_pytorch(const Call& call) {
   if (!needs_pytorchs_operators(call)) return false;
-  call.check();
   TORCH_CHECK(!call.batch_invariant && !call.plan, Call::kName,
               ": forward-mode and torch.func derivatives run on PyTorch's kernels, so they take "
               "neither batch_invariant=True nor a plan");
@@ -166,41 +181,55 @@ Tensor computed_in(at::ScalarType dtype, const LinearCall& call) {
   return call.has_residual() ? result + *call.residual : result;
 }
 
-// Only an epilogue needs the wide product, which forgoes the tensor cores, to be rounded once.
-Tensor by_pytorch(const LinearCall& call) {
-  const at::ScalarType dtype = call.result_dtype();
-  const bool has_epilogue = call.activation || call.has_residual();
-  return computed_in(has_epilogue ? at::toOpMathType(dtype) : dtype, call).to(dtype);
+// The product sums over K, and its derivatives over M and N.
+bool pytorch_may_drop_terms(const LinearCall& call) {
+  if (!call.x.is_cuda()) return false;
+  const std::array lengths{as_matrix(call.x).sym_size(0), call.weight.sym_size(0),
+                           call.weight.sym_size(1)};
+  return std::ranges::any_of(lengths, [](const c10::SymInt& length) {
+    const std::optional<std::int64_t> known = length.maybe_as_int();
+    return !known || cublaslt::may_drop_terms(*known);
+  });
 }
 
-Tensor with_gradient(const LinearCall& call, const Tensor& result) {
-  return LinearFunction::apply(call.x, call.weight, call.bias, call.residual, &call, &result);
+// The wide product forgoes the tensor cores. It is for an epilogue, so that the result is rounded
+// once, and for lengths at which the 16-bit one cannot be trusted.
+Tensor by_pytorch(const LinearCall& call) {
+  const at::ScalarType dtype = call.result_dtype();
+  const bool widens = call.activation || call.has_residual() || pytorch_may_drop_terms(call);
+  return computed_in(widens ? at::toOpMathType(dtype) : dtype, call).to(dtype);
+}
+
+Tensor record_layer(const LinearCall& call) {
+  return LinearFunction::apply(call.x, call.weight, call.bias, call.residual, &call);
 }
 
 Tensor linear_autograd(const LinearCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
+  call.check();
   if (is_left_to_pytorch(call)) return by_pytorch(call);
-  return with_gradient(call, dispatch_below_autograd(call));
+  const Tensor stand_in = record_layer(call);
+  return with_history_of(stand_in, dispatch_below_autograd(call));
 }
 
 Tensor gated_autograd(const GatedCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
+  call.check();
   if (is_left_to_pytorch(call)) {
     const at::ScalarType wide = at::toOpMathType(call.x.scalar_type());
     return (computed_in(wide, call.gate()) * computed_in(wide, call.up())).to(call.x.scalar_type());
   }
-  const Tensor result = dispatch_below_autograd(call);
-  return GatedFunction::apply(call.x, call.gate_weight, call.up_weight,
-                              call.gate().parsed_activation(), &result);
+  const Tensor stand_in = GatedFunction::apply(call.x, call.gate_weight, call.up_weight, &call);
+  return with_history_of(stand_in, dispatch_below_autograd(call));
 }
 
 std::vector<Tensor> multi_autograd(const MultiCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
+  call.check();
   if (is_left_to_pytorch(call)) return call.map_layers(by_pytorch);
+  const std::vector<Tensor> stand_ins = call.map_layers(record_layer);
   std::vector<Tensor> results = dispatch_below_autograd(call);
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    results[i] = with_gradient(call.layer(i), results[i]);
-  }
+  std::ranges::transform(stand_ins, results, results.begin(), with_history_of);
   return results;
 }
 

@@ -1,0 +1,30 @@
+"""Asks the native code what runs a layer. The report and both fusers go by its answer."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from torch_ops._ops import Backend, LinearRoute, linear_route
+
+# A device's answer never changes, and eager fusion asks at every call.
+route_for = functools.cache(linear_route)
+
+
+def route_of(weight: Tensor, batch_invariant: bool, device: torch.device) -> LinearRoute:
+    """For a call with this [N, K] weight on ``device``, under the autocast in force now."""
+    dtype = weight.dtype
+    if (
+        device.type in ("cpu", "cuda")
+        and torch.is_autocast_enabled(device.type)
+        and dtype.is_floating_point
+        and dtype is not torch.float64
+    ):
+        dtype = torch.get_autocast_dtype(device.type)
+    is_transposed = weight.stride(0) == 1 and weight.stride(1) != 1 and weight.size(1) != 1
+    return route_for(device, dtype, is_transposed, batch_invariant)
+
+
+def fuses_epilogues(route: LinearRoute) -> bool:
+    """cuBLASLt does not: for most of them it needs a second pass, over fp32 sums."""
+    return route.backend not in (Backend.CUBLASLT, Backend.NONE)
