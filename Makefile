@@ -2,9 +2,10 @@
 PYTHON ?= python3
 
 BUILD_NEEDS := 'torch>=2.11' 'setuptools>=70.1' 'cmake>=3.26' 'pybind11>=2.12' ninja numpy tqdm
-TEST_NEEDS := hypothesis peft pytest scipy 'transformers>=5'
+TEST_NEEDS := accelerate hypothesis onnxruntime onnxscript peft pytest scipy torch-geometric \
+              'transformers>=5'
 LINT_NEEDS := clang-format==23.1.5 clang-tidy==23.1.7 ruff==0.17.8 mypy==2.5.0 types-setuptools types-tqdm \
-              matplotlib scipy 'transformers>=5'
+              matplotlib onnxscript scipy 'transformers>=5'
 
 BASE_BIN := $(shell $(PYTHON) -c 'import os, sys; print(os.path.dirname(sys.executable))')
 

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import itertools
+import os
 
 import pytest
 import torch
@@ -146,6 +147,7 @@ def errors(mesh, device):
 
 def run_rank(rank, shape, device, rendezvous, scenarios):
     ranks, timeout = torch.Size(shape).numel(), datetime.timedelta(seconds=120)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(0)
@@ -161,11 +163,6 @@ def run_rank(rank, shape, device, rendezvous, scenarios):
 def run_ranks(shape, device, folder, scenarios):
     arguments = (shape, device, folder / "rendezvous", scenarios)
     torch.multiprocessing.spawn(run_rank, arguments, torch.Size(shape).numel())
-
-
-@pytest.fixture(autouse=True)
-def _over_the_loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
 ALL_REDUCE_ONLY = [parallelize_before_and_after_accelerate, the_epilogue_comes_after_the_reduction]

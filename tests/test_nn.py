@@ -161,8 +161,7 @@ def test_what_it_does_not_understand_is_left_alone_and_named():
     model = torch.nn.Sequential(*(kind(16, 16) for kind in (Doubling, *[torch.nn.Linear] * 3)))
     parametrizations.weight_norm(model[1])
     model[2].weight = torch.nn.Parameter(model[2].weight.data.as_subclass(Scaled))
-    inner = model[3].forward
-    model[3].forward = lambda x: inner(x) + 1
+    model[3].forward = lambda x: F.linear(x, model[3].weight) + 1
     classes, expected = [*map(type, model)], model(X)
     report = nn.accelerate(model, batch_invariant=True)
     assert [*map(type, model)] == classes

@@ -17,14 +17,19 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
-from torch.distributed._functional_collectives import all_gather_tensor, wait_tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, LINEAR_OUT, by_name
+from torch_ops._integration.schema import (
+    GATED_LINEAR,
+    LINEAR,
+    LINEAR_MULTI,
+    LINEAR_OUT,
+    Op,
+    by_name,
+)
 from torch_ops._linear import TORCH_ACTIVATIONS
 
 
@@ -96,11 +101,17 @@ def _reduced_sums(x: DTensor, weight: DTensor, batch_invariant: bool, plan: str 
     # An all-reduce may order its terms by the size of the message, so gather them instead.
     for dim, placement in enumerate(sharding.result):
         if placement.is_partial():
-            terms = all_gather_tensor(sums.unsqueeze(0), 0, (sharding.mesh, dim))
-            sums = functools.reduce(torch.add, wait_tensor(terms).unbind())
+            sums = functools.reduce(torch.add, _gathered(sums, sharding.mesh, dim).unbind())
     return DTensor.from_local(
         sums, sharding.mesh, _reduced(sharding.result), shape=result.shape, stride=result.stride()
     )
+
+
+def _gathered(local: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+    """The tensors of the ranks along one dimension of the mesh, stacked."""
+    whole: list[Placement] = [Replicate()] * mesh.ndim
+    stacked = DTensor.from_local(local[None], mesh, [*whole[:dim], Shard(0), *whole[dim + 1 :]])
+    return _moved(stacked, whole)._local_tensor
 
 
 def _linear(
@@ -188,7 +199,7 @@ def _linear_multi(
 
 def _checked(
     rule: Callable[..., Any],
-    op: OpOverload,
+    op: Op,
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> Any:

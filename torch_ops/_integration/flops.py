@@ -25,7 +25,8 @@ def _linear_multi(x: Size, weights: Sequence[Size], *_: object, **__: object) ->
 
 
 def _gemm(a: Size, b: Size, *_: object, **__: object) -> int:
-    return 2 * math.prod(torch.broadcast_shapes(a[:-2], b[:-2])) * math.prod(a[-2:]) * b[-1]
+    columns = b[-1] if len(b) > 1 else 1
+    return 2 * math.prod(torch.broadcast_shapes(a[:-2], b[:-2])) * math.prod(a[-2:]) * columns
 
 
 def _gemm_out(out: Size, a: Size, b: Size, *_: object, **__: object) -> int:

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import itertools
 import operator
+import os
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,16 @@ from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import is_mutation_op
-from torch._ops import OpOverload
+from torch._inductor.virtualized import V
 from torch._prims_common import make_contiguous_strides_for
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torch_ops import _linear, _ops
+from torch_ops import _linear, _ops, _route
 from torch_ops._integration import activation_patterns
 from torch_ops._integration.activation_patterns import CAST
-from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, by_name
+from torch_ops._integration.aot_arguments import make_arguments_safe
+from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, Op, by_name
 
 aten = torch.ops.aten
 
@@ -84,8 +86,7 @@ class _Rewriter:
             layer["residual"] is layer["plan"] is None
             # Folding saves a rounding, and whether it is possible can depend on the batch's size.
             and not layer["batch_invariant"]
-            and _linear.gains_from_epilogue(layer["x"].meta["val"])
-            and _same(layer["weight"].meta["val"].stride(1), 1)
+            and _route.fuses_epilogues(_route_of(layer))
             and _same(result.stride(), make_contiguous_strides_for(result.shape))
         )
         return layer if fits else None
@@ -117,7 +118,7 @@ class _Rewriter:
         # Read afresh: an earlier merge may have replaced an operand.
         layers = [by_name(LINEAR, node.args, node.kwargs) for node in group]
         weights, biases = ([layer[name] for layer in layers] for name in ("weight", "bias"))
-        arguments = layers[0] | {"weights": weights, "biases": biases if any(biases) else []}
+        arguments = layers[0] | {"weights": weights, "biases": biases}
         merged = self.insert(first, LINEAR_MULTI, arguments)
         merged.meta["val"] = [node.meta["val"] for node in group]
         for index, node in enumerate(group):
@@ -126,10 +127,10 @@ class _Rewriter:
             item.meta["val"] = node.meta["val"]
             self.supersede(node, item)
 
-    def replace(self, old: Node, op: OpOverload, arguments: dict[str, Any]) -> None:
+    def replace(self, old: Node, op: Op, arguments: dict[str, Any]) -> None:
         self.supersede(old, self.insert(old, op, arguments))
 
-    def insert(self, before: Node, op: OpOverload, arguments: dict[str, Any]) -> Node:
+    def insert(self, before: Node, op: Op, arguments: dict[str, Any]) -> Node:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(op, tuple(arguments[n] for n in by_name(op, (), {})))
         kept = before.meta.keys() & {"val", "custom", "stack_trace", "nn_module_stack"}
@@ -155,7 +156,7 @@ def _same(a: Any, b: Any) -> bool:
     return statically_known_true(sym_eq(a, b))
 
 
-def _operand_orders(node: Node, op: OpOverload) -> list[tuple[Node, Node]]:
+def _operand_orders(node: Node, op: Op) -> list[tuple[Node, Node]]:
     """Both ways round, if ``node`` is ``op`` on two tensors like its result.
 
     The first of a pair has no other user.
@@ -174,6 +175,12 @@ def _operand_orders(node: Node, op: OpOverload) -> list[tuple[Node, Node]]:
             return []
     a, b = node.all_input_nodes
     return [(first, second) for first, second in ((a, b), (b, a)) if len(first.users) == 1]
+
+
+def _route_of(layer: dict[str, Any]) -> _ops.LinearRoute:
+    weight = layer["weight"].meta["val"]
+    is_transposed = not _same(weight.stride(1), 1)
+    return _route.route_for(weight.device, weight.dtype, is_transposed, layer["batch_invariant"])
 
 
 def _is_plain(layer: dict[str, Any]) -> bool:
@@ -200,6 +207,8 @@ class FuseLinears(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         if graph.find_nodes(op="call_function", target=LINEAR):
             _Rewriter(graph).run()
+        if V.aot_compilation is True:
+            make_arguments_safe(graph)
 
     apply = __call__
 
@@ -213,9 +222,11 @@ def _fingerprint() -> bytes:
     files = [
         *sorted(Path(__file__).parent.glob("*.py")),
         Path(_linear.__file__),
+        Path(_route.__file__),
         Path(_ops.__file__),
     ]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
+    switch = os.environ.get("TORCH_OPS_DISABLE_SM90", "").encode()
+    return hashlib.sha256(b"".join([switch, *(file.read_bytes() for file in files)])).digest()
 
 
 # Inductor's settings hold one custom pass each, and those belong to the user. So this one joins

@@ -5,16 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.autograd_function import VmapInfo
-from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, by_name
+from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, Op, by_name
 
 _WITH_ROWS = ("x", "residual")
 
 
-def _batched(op: OpOverload, info: VmapInfo, in_dims: tuple[Any, ...], *args: Any) -> Any:
+def _batched(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
     arguments = by_name(op, args, {})
     dims = dict(zip(arguments, in_dims, strict=False))
 

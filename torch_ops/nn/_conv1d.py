@@ -1,5 +1,6 @@
 """GPT-2's linear layer, whose weight is [in, out]. Imported only for a model that has one."""
 
+import torch
 from torch import Tensor
 from transformers import pytorch_utils
 
@@ -10,4 +11,9 @@ class Conv1D(pytorch_utils.Conv1D):
     batch_invariant = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return apply_layer(x, self.weight.t(), self.bias, self.batch_invariant)
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            return apply_layer(self, x, self.weight.t())
+        result: Tensor = torch.ops.torch_ops.linear(
+            x, self.weight.t(), self.bias, batch_invariant=self.batch_invariant
+        )
+        return result

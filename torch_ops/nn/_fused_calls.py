@@ -5,16 +5,27 @@ afresh that the layers do nothing but multiply. It returns a list of results, or
 original code run.
 """
 
+import warnings
 from collections.abc import Sequence
+from types import MethodType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import _has_any_global_hook
 
-from torch_ops._linear import Activation, gains_from_epilogue, gated_linear, linear_multi
+from torch_ops._linear import Activation, gated_linear, linear_multi
+from torch_ops._route import fuses_epilogues, route_of
 from torch_ops.nn._linear import Linear, is_served, is_served_layer
+
+try:
+    from torch.nn.modules.module import _has_any_global_hook as may_have_global_hooks
+except ImportError as error:
+    warnings.warn(f"torch_ops: eager fusion stays off with this PyTorch: {error}", stacklevel=1)
+
+    def may_have_global_hooks() -> bool:  # type: ignore[misc]
+        return True
+
 
 _FUNCTIONS: dict[int, Activation] = {
     id(F.silu): "silu",
@@ -39,8 +50,13 @@ def is_intercepted(module: Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        or ("forward" in module.__dict__ and not _is_unwrapped(module))
     )
+
+
+def _is_unwrapped(module: Module) -> bool:
+    """A library that takes its wrapper off may leave the bound method on the instance."""
+    return bool(module.forward == MethodType(type(module).forward, module))
 
 
 def activation_name(function: object) -> Activation | None:
@@ -54,7 +70,7 @@ def activation_name(function: object) -> Activation | None:
 
 
 def _operands(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Tensor], list[Tensor]] | None:
-    if not is_served(x) or _has_any_global_hook():
+    if not is_served(x) or may_have_global_hooks():
         return None
     weights: list[Tensor] = []
     biases: list[Tensor] = []
@@ -93,7 +109,7 @@ def gated(x: Tensor, gate: Linear, up: Linear, activation: object) -> list[Tenso
         or gate_bias is not None
         or up_bias is not None
         or gate_weight.shape != up_weight.shape
-        or not gains_from_epilogue(x)
+        or not fuses_epilogues(route_of(gate_weight, invariant, x.device))
     ):
         return None
     return [gated_linear(x, gate_weight, up_weight, activation=name, batch_invariant=invariant)]

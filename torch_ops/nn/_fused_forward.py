@@ -6,12 +6,13 @@ need no care.
 """
 
 import ast
+import contextlib
 import copyreg
 import dataclasses
 import functools
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, SupportsIndex
 
@@ -23,7 +24,7 @@ from torch_ops.nn import _fused_calls
 from torch_ops.nn._fusion_sites import Sites
 
 # Their metaclasses and __init_subclass__ hooks do not mind a second class of the same name.
-_KNOWN_PACKAGES = ("abc", "builtins", "torch", "transformers", "typing")
+_KNOWN_PACKAGES = ("abc", "builtins", "torch", "torch_ops", "transformers", "typing")
 # Hugging Face's decorators only prepare a call and pass it on.
 _WRAPPING_PACKAGES = ("kernels", "transformers")
 _CALLS = "_torch_ops_calls"
@@ -47,6 +48,10 @@ def original_class(module: Module) -> type[Module]:
 
 def fuse(base: type[Module], layers: frozenset[str], children: frozenset[str]) -> Fusion:
     """``layers`` names the children that are our ``Linear``."""
+    for owner in base.__mro__[1:]:
+        # FSDP and parametrisations derive from a module's class, which may be fused already.
+        if "_torch_ops_sites" in vars(owner) and owner.forward is base.forward:  # type: ignore[attr-defined]
+            return Fusion(vars(owner)["_torch_ops_sites"], base)
     for owner in (*base.__mro__, type(base)):
         is_known = owner.__module__.partition(".")[0] in _KNOWN_PACKAGES
         if (owner is type(base) or "__init_subclass__" in vars(owner)) and not is_known:
@@ -74,16 +79,6 @@ def _fuse(
     for wrapper in reversed(wrappers):
         fused = _rewrap(wrapper, fused)
 
-    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        # A traced graph is fused by the compiler, and somebody may have patched the class since.
-        if is_compiling() or torch._C._is_tracing() or base.forward is not original:
-            return base.forward(self, *args, **kwargs)
-        return fused(self, *args, **kwargs)
-
-    # Dynamo counts recompilations by code object, and the classes should not share one allowance.
-    forward.__code__ = forward.__code__.replace(co_name=f"{base.__name__}_forward")
-    functools.update_wrapper(forward, original)
-
     def reduce(self: Module, protocol: SupportsIndex) -> Any:
         recipe = base.__reduce_ex__(self, max(int(protocol), 2))
         if recipe[:2] != (copyreg.__newobj__, (derived,)):  # type: ignore[attr-defined]
@@ -96,18 +91,70 @@ def _fuse(
         "__qualname__": base.__qualname__,
         "__reduce_ex__": reduce,
         "_torch_ops_original_class": base,
-        "forward": forward,
+        "_torch_ops_recipe": (base, layers, children),
+        "_torch_ops_sites": sites,
+        "forward": _switching_forward(base, original, fused),
     }
-    derived = type(base.__name__, (base,), members)
+    derived = _picklable(type(base))(base.__name__, (base,), members)
     return Fusion(sites, derived)
 
 
-def blank_instance(base: type[Module], layers: frozenset[str], children: frozenset[str]) -> Module:
+def _switching_forward(
+    base: type[Module], original: FunctionType, fused: FunctionType
+) -> FunctionType:
+    def _torch_ops_body() -> Callable[..., Any]:
+        # A traced graph is fused by the compiler, and somebody may have patched the class since.
+        is_stock = is_compiling() or torch.jit.is_tracing() or base.forward is not original
+        return base.forward if is_stock else fused
+
+    def template(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _torch_ops_body()(self, *args, **kwargs)
+
+    # TorchScript reads the original's source, but looks its names up in this function's scope.
+    scope = original.__globals__
+    if original.__closure__:
+        scope = scope | _closure_values(original)
+    # Dynamo counts recompilations by code object, and the classes should not share one allowance.
+    code = template.__code__.replace(co_name=f"{base.__name__}_forward")
+    forward = FunctionType(code, scope, closure=template.__closure__)
+    functools.update_wrapper(forward, original)
+    return forward
+
+
+def _closure_values(function: FunctionType) -> dict[str, object]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            values[name] = cell.cell_contents
+    return values
+
+
+@functools.cache
+def _picklable(metaclass: type) -> type:
+    """pickle finds a class by its name, which is the base's, unless its metaclass has a reducer."""
+
+    def reduce(kind: type) -> Any:
+        recipe = vars(kind).get("_torch_ops_recipe")
+        return (fused_class, recipe) if recipe else kind.__qualname__
+
+    derived = type("FusedModuleType", (metaclass,), {"__module__": __name__})
+    copyreg.pickle(derived, reduce)
+    return derived
+
+
+def fused_class(
+    base: type[Module], layers: frozenset[str], children: frozenset[str]
+) -> type[Module]:
     """For unpickling, perhaps beside another version of the class. Pickles hold this name."""
     try:
-        chosen = fuse(base, layers, children).derived_class or base
+        return fuse(base, layers, children).derived_class or base
     except CannotFuse:
-        chosen = base
+        return base
+
+
+def blank_instance(base: type[Module], layers: frozenset[str], children: frozenset[str]) -> Module:
+    """Pickles hold this name too."""
+    chosen = fused_class(base, layers, children)
     return chosen.__new__(chosen)
 
 

@@ -1,6 +1,9 @@
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Proxy
 
 import torch_ops._build_info as build
 from torch_ops._linear import linear
@@ -35,9 +38,16 @@ def is_served_layer(weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def apply_layer(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> Tensor:
+def apply_layer(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
+    """``weight`` is the layer's, as [out, in]."""
+    # A wrapper may still call this after ``restore`` has taken the mode away.
+    bias, batch_invariant = layer.bias, getattr(layer, "batch_invariant", False)
     if is_served(x) and is_served_layer(weight, bias):
         return linear(x, weight, bias, batch_invariant=batch_invariant)
+    if isinstance(weight, Proxy) and (batch_invariant or _has_served_parameters(layer)):
+        return torch.ops.torch_ops.linear.default(
+            x, weight, bias, None, None, None, batch_invariant
+        )
     if batch_invariant:
         raise RuntimeError(
             "nn.Linear: batch_invariant=True needs dense, floating-point CPU or CUDA tensors, got "
@@ -47,6 +57,14 @@ def apply_layer(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant:
             )
         )
     return F.linear(x, weight, bias)
+
+
+def _has_served_parameters(layer: Any) -> bool:
+    """While torch.fx traces, the attributes are proxies, which know no dtype or shape."""
+    weight, bias = (layer._parameters.get(name) for name in ("weight", "bias"))
+    return all(map(is_served, layer.parameters())) and (
+        weight is None or (weight.dim() == 2 and (bias is None or bias.shape in zip(weight.shape)))
+    )
 
 
 class Linear(torch.nn.Linear):
@@ -69,7 +87,7 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return apply_layer(input, self.weight, self.bias, self.batch_invariant)
+            return apply_layer(self, input, self.weight)
         result: Tensor = torch.ops.torch_ops.linear(
             input, self.weight, self.bias, batch_invariant=self.batch_invariant
         )

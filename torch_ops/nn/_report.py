@@ -5,33 +5,71 @@ import re
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """What ``accelerate`` did. Each field maps modules' names to what became of them, or why."""
+    """What ``accelerate`` did. Each dict maps modules' names to what became of them, or why."""
 
     replaced: dict[str, str] = dataclasses.field(default_factory=dict)
     fused: dict[str, str] = dataclasses.field(default_factory=dict)
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
     batch_dependent: dict[str, str] = dataclasses.field(default_factory=dict)
     """In batch-invariant mode: the modules whose bits may still depend on the batch."""
+    matrix_weights: dict[str, int] = dataclasses.field(default_factory=dict)
+    """How many each module holds. Embedding tables, which are only looked up, do not count."""
+    unserved: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The modules whose matrix weights our kernels do not serve, replaced or not."""
+
+    @property
+    def served_share(self) -> float:
+        """Of the matrix weights, from 0 to 1."""
+        return self._share_of([*self.matrix_weights.keys() - self.unserved.keys()])
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(vars(Report()) | state)  # An older pickle lacks the later fields.
 
     def __repr__(self) -> str:
-        sections = {"Replaced": self.replaced, "Fused": self.fused, "Skipped": self.skipped}
-        if self.batch_dependent:
-            sections["Still batch-dependent"] = self.batch_dependent
-        return "\n".join(
-            line
-            for title, entries in sections.items()
-            for line in (f"{title}: {len(entries)}", *_lines(entries))
-        )
+        total = sum(self.matrix_weights.values())
+        lines = [f"Our kernels serve {_percent(self.served_share)} of {total:,} matrix weights."]
+        if self.unserved:
+            lines.append(f"The rest is held by: {len(self.unserved)}")
+            lines += [
+                f"  {label}: {_percent(self._share_of(names))}, {text}"
+                for label, text, names in _groups(self.unserved)
+            ]
+        sections = {
+            "Replaced": self.replaced,
+            "Fused": self.fused,
+            "Skipped": self.skipped,
+            "Still batch-dependent": self.batch_dependent,
+        }
+        for title, entries in sections.items():
+            if entries or title == "Replaced":
+                lines.append(f"{title}: {len(entries)}")
+                lines += [f"  {label}: {text}" for label, text, _ in _groups(entries)]
+        return "\n".join(lines)
+
+    def _share_of(self, names: list[str]) -> float:
+        held = sum(self.matrix_weights.get(name, 0) for name in names)
+        return held / max(sum(self.matrix_weights.values()), 1)
 
 
-def _lines(entries: dict[str, str]) -> list[str]:
-    """One for all the modules that differ only in their layer's number."""
+def label_of(entries: dict[str, str]) -> str:
+    """The modules and their texts, on one line."""
+    labels = collections.defaultdict(list)
+    for label, text, _ in _groups(entries):
+        labels[text].append(label)
+    return "; ".join(f"{', '.join(each)}, since {text}" for text, each in labels.items())
+
+
+def _percent(share: float) -> str:
+    """Never rounded to all or nothing."""
+    return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+def _groups(entries: dict[str, str]) -> list[tuple[str, str, list[str]]]:
+    """A label, the text and the names, for modules that differ only in their layer's number."""
     groups = collections.defaultdict(list)
     for name, text in entries.items():
         groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", name), text].append(name)
     return [
-        f"  {pattern} ({len(names)}): {text}"
-        if len(names) > 1
-        else f"  {names[0] or '(the model)'}: {text}"
+        (f"{pattern} ({len(names)})" if len(names) > 1 else names[0] or "(the model)", text, names)
         for (pattern, text), names in groups.items()
     ]

@@ -1,0 +1,57 @@
+"""Rewrites the arguments that AOTInductor's runtime would garble, before its compiler sees them."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from torch_ops._integration.schema import LINEAR, LINEAR_MULTI, LINEAR_OUT, Op, by_name
+
+_ours = torch.ops.torch_ops
+_FLOAT32_FORMS: dict[Op, Op] = {
+    LINEAR: _ours._linear_float32.default,
+    LINEAR_OUT: _ours._linear_out_float32.default,
+    _ours.dot.default: _ours._dot_float32.default,
+}
+
+
+def make_arguments_safe(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if node.target is LINEAR_MULTI:
+            _spell_out_biases(node)
+        elif node.target in _FLOAT32_FORMS:
+            arguments = by_name(node.target, node.args, node.kwargs)
+            if op := _without_dtype(node.target, arguments):
+                node.target = op
+                _replace_arguments(node, (*arguments.values(),), {})
+        elif node.args[:1] == (LINEAR_OUT,):  # A functional graph holds a writer as an argument.
+            arguments = dict(node.kwargs)
+            if op := _without_dtype(LINEAR_OUT, arguments):
+                _replace_arguments(node, (op,), arguments)
+
+
+def _spell_out_biases(node: Node) -> None:
+    """An empty list would arrive as None."""
+    arguments = by_name(LINEAR_MULTI, node.args, node.kwargs)
+    if not arguments["biases"]:
+        arguments["biases"] = [None] * len(arguments["weights"])
+        _replace_arguments(node, (*arguments.values(),), {})
+
+
+def _without_dtype(op: Op, arguments: dict[str, Any]) -> Op | None:
+    """A dtype would arrive as another. Takes it out, and returns the operator for what is left."""
+    dtype = arguments.get("out_dtype")
+    if dtype is None:
+        return None
+    if dtype is arguments["x"].meta["val"].dtype:
+        arguments["out_dtype"] = None
+        return op
+    del arguments["out_dtype"]
+    return _FLOAT32_FORMS[op]
+
+
+def _replace_arguments(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    node.args, node.kwargs = args, kwargs
+    node.meta.pop("eager_input_vals", None)  # Inductor would match them against the old ones.

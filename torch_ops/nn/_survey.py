@@ -1,0 +1,179 @@
+"""Works out what will really run in an accelerated model, for its report."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from torch_ops._ops import Backend, LinearRoute
+from torch_ops._route import fuses_epilogues, route_for, route_of
+from torch_ops.nn._fused_calls import activation_name, is_intercepted
+from torch_ops.nn._fusion_sites import Gating, Sites, layer_name
+from torch_ops.nn._linear import Linear
+from torch_ops.nn._matrix_weights import matrix_weights
+from torch_ops.nn._report import Report, label_of
+from torch_ops.nn._weight_readers import children_read_by
+
+
+class Survey:
+    """As things stand. Each call of the model decides again."""
+
+    def __init__(self, model: Module, batch_invariant: bool) -> None:
+        self._modules = dict(model.named_modules())
+        self._batch_invariant = batch_invariant
+        self._found = Report(matrix_weights=matrix_weights(model))
+        self._layers: set[str] = set()
+        self._refusing: dict[str, str] = {}
+        self._readers = {
+            f"{name}.{child}".removeprefix("."): type(module).__name__
+            for name, module in self._modules.items()
+            if module._modules
+            for child in children_read_by(type(module))
+        }
+
+    def add_skipped_layer(self, name: str, reason: str) -> None:
+        self._layers.add(name)
+        self._found.skipped[name] = self._found.unserved[name] = reason
+
+    def add_layer(self, name: str, layer: Any) -> None:
+        if reader := self._readers.get(name):
+            reason = f"{reader} takes its weight, and may multiply without calling it"
+            self.add_skipped_layer(name, reason)
+            return
+        device, route = _device_of(layer), _route_of(layer, self._batch_invariant)
+        where = f"{str(layer.weight.dtype).removeprefix('torch.')} on {device.type}"
+        if route.backend == Backend.NONE and self._batch_invariant:
+            self._refusing[name] = route.reason
+            outcome = f"it raises, since it cannot be batch-invariant: {route.reason}"
+        elif route.backend == Backend.NONE:
+            outcome = f"left to F.linear, since {route.reason}"
+        elif route.backend == Backend.CUBLASLT:
+            outcome = f"on cuBLASLt and no faster, since {route.reason}"
+        else:
+            note = {Backend.CPU: ": no faster there", Backend.META: ": no device yet"}
+            self._found.replaced[name] = where + note.get(route.backend, "")
+            return
+        if self._gains_from_autocast(layer):
+            outcome += "; under autocast our kernel runs"
+        self._found.replaced[name] = self._found.unserved[name] = f"{where}: {outcome}"
+
+    def add_unfused(self, name: str, reason: str) -> None:
+        self._found.skipped[name] = f"not fused: {reason}"
+
+    def add_fused(self, name: str, module: Module, sites: Sites) -> None:
+        if launches := _shared_launches(module, sites):
+            self._found.fused[name] = "; ".join(launches)
+        else:
+            reason = "its layers have hooks or wrappers, or gating does not apply"
+            self._found.skipped[name] = f"not fused for now: {reason}"
+
+    def warning(self) -> str | None:
+        if not self._refusing:
+            return None
+        return (
+            f"these layers will raise with batch_invariant=True: {label_of(self._refusing)}. "
+            "Cast them to bfloat16 or float16 on a Hopper GPU (for peft's adapters, pass "
+            "autocast_adapter_dtype=False), run them under torch.autocast, or call accelerate "
+            "without batch_invariant."
+        )
+
+    def report(self) -> Report:
+        found = self._found
+        unserved = {
+            name: found.unserved.get(name) or f"{self._kind(name)} is no nn.Linear"
+            for name in found.matrix_weights
+            if name in found.unserved or name not in found.replaced
+        }
+        reasons = {name: self._why_batch_dependent(name) for name in self._modules}
+        dependent = {name: why for name, why in reasons.items() if why and self._batch_invariant}
+        return dataclasses.replace(found, unserved=unserved, batch_dependent=dependent)
+
+    def _kind(self, name: str) -> str:
+        """With its package where the name alone misleads, as PyG's ``Linear`` does."""
+        kind = type(self._modules[name])
+        package = kind.__module__.partition(".")[0]
+        return f"{package}'s Linear" if kind.__name__ == "Linear" else kind.__name__
+
+    def _gains_from_autocast(self, layer: Any) -> bool:
+        device = _device_of(layer)
+        if device.type != "cuda" or layer.weight.dtype is not torch.float32:
+            return False
+        is_transposed = not isinstance(layer, Linear)
+        route = route_for(device, torch.bfloat16, is_transposed, self._batch_invariant)
+        return route.backend == Backend.HOPPER
+
+    def _why_batch_dependent(self, name: str) -> str | None:
+        kind = self._kind(name)
+        if name in self._refusing:
+            return f"it raises instead, since {self._refusing[name]}"
+        if name in self._layers:
+            return "a skipped linear layer"
+        if name in self._found.replaced:
+            return None
+        if "Attention" in kind:
+            return "attention, whose kernel is chosen by the batch's size and length"
+        if "Norm" in kind:
+            return "a norm, whose reduction is split by the batch's size"
+        if name in self._found.matrix_weights:
+            return f"{kind} multiplies by weights of its own"
+        return None
+
+
+def _device_of(layer: Any) -> torch.device:
+    """An offloaded weight waits on the meta device, until Accelerate's hook fetches it."""
+    hook = getattr(layer, "_hf_hook", None)
+    devices = (getattr(each, "execution_device", None) for each in getattr(hook, "hooks", [hook]))
+    fetched_to = next((device for device in devices if device is not None), None)
+    return layer.weight.device if fetched_to is None else torch.device(fetched_to)  # type: ignore[no-any-return]
+
+
+def _route_of(layer: Any, batch_invariant: bool) -> LinearRoute:
+    weight = layer.weight
+    if weight.dim() != 2:  # FSDP's first version keeps it flat between calls.
+        return route_for(_device_of(layer), weight.dtype, False, batch_invariant)
+    weight = weight.detach()
+    return route_of(
+        weight if isinstance(layer, Linear) else weight.t(), batch_invariant, _device_of(layer)
+    )
+
+
+def _shared_launches(module: Module, sites: Sites) -> list[str]:
+    def layers(calls: list[ast.Call]) -> list[Linear]:
+        return [getattr(module, layer_name(call)) for call in calls]
+
+    def is_free(calls: list[ast.Call]) -> bool:
+        return not any(
+            is_intercepted(layer) or _route_of(layer, layer.batch_invariant).backend == Backend.NONE
+            for layer in layers(calls)
+        )
+
+    launches, gated_calls = [], set()
+    for site in sites.gatings:
+        calls = [site.gate, site.up]
+        gate, up = layers(calls)
+        activation = activation_name(_activation_of(module, sites, site))
+        if (
+            activation
+            and is_free(calls)
+            and gate.bias is up.bias is None
+            and gate.weight.shape == up.weight.shape
+            and fuses_epilogues(_route_of(gate, gate.batch_invariant))
+        ):
+            launches.append(f"gated_linear({', '.join(map(layer_name, calls))}, {activation})")
+            gated_calls |= {*calls}
+    return launches + [
+        f"linear_multi({', '.join(map(layer_name, run.calls))})"
+        for run in sites.siblings
+        if is_free(run.calls) and gated_calls.isdisjoint(run.calls)
+    ]
+
+
+def _activation_of(module: Module, sites: Sites, site: Gating) -> object:
+    root, *attributes = ast.unparse(site.activation).split(".")
+    scope = inspect.unwrap(type(module).forward).__globals__
+    start = module if root == sites.self_name else scope.get(root)
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), attributes, start)
