@@ -91,10 +91,7 @@ def main() -> None:
     model += f", {arguments.layers} layers" if arguments.layers else ""
     command.write_results(
         arguments.out,
-        (
-            row._replace(stock=round(row.stock, 3), ours=round(row.ours, 3))._asdict()
-            for row in rows
-        ),
+        (row.rounded() for row in rows),
         f"transformers {transformers.__version__}",
         model,
         f"{arguments.prompt} + {arguments.new} tokens",

@@ -44,6 +44,9 @@ class Row(NamedTuple):
     stock: float
     ours: float
 
+    def rounded(self) -> dict[str, object]:
+        return self._replace(stock=round(self.stock, 3), ours=round(self.ours, 3))._asdict()
+
 
 def load_models(checkpoint: str | None, layers: int | None) -> Models:
     """The stock model and an accelerated one over the same parameters."""
