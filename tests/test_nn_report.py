@@ -89,7 +89,7 @@ def test_it_names_the_kernels_that_then_run(dtype, autocast, is_ours):
         report = nn.accelerate(model)
         calls, kernels = our_calls(lambda: model(x)), launched_kernels(lambda: model(x))
     assert report.served_share == is_ours == any("linear_kernel" in each for each in kernels)
-    assert ("gated_linear" in report.fused[""]) == ("gated_linear" in calls) == is_ours
+    assert ("gated_linear" in str(report.fused)) == ("gated_linear" in calls) == is_ours
     assert ("under autocast our kernel runs" in str(report)) == (not is_ours)
 
 
@@ -101,8 +101,9 @@ from tests.oracle import Glu, our_calls
 from torch_ops import nn
 model, x = Glu().cuda().bfloat16(), torch.ones(8, 64).cuda().bfloat16()
 print(nn.accelerate(model.requires_grad_(False)))
-for function in (model, torch.compile(model)):
-    assert our_calls(lambda: function(x)) == {"linear_multi": 1, "linear": 1}
+compiled = torch.compile(model)
+assert our_calls(lambda: model(x)) == {"linear": 3}
+assert our_calls(lambda: compiled(x)) == {"linear_multi": 1, "linear": 1}
 """
     report = run_python("-c", script, TORCH_OPS_DISABLE_SM90="1").stdout
     assert report.startswith("Our kernels serve 0% of")

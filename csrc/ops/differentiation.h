@@ -26,9 +26,16 @@ auto dispatch_below_autograd(const Call& call) {
 // PyTorch's products save their inputs before they compute, so a checkpoint that runs again can
 // stop short of its last one. A Function saves only after its forward. So that returns a stand-in,
 // and the result, computed afterwards, takes over the stand-in's history.
-inline at::Tensor stand_in_result(AutogradContext* context, c10::SymIntArrayRef shape,
-                                  at::TensorOptions options) {
+template <class Call>
+at::Tensor stand_in_result(AutogradContext* context, const Call& call, c10::SymIntArrayRef shape,
+                           at::TensorOptions options) {
   context->set_materialize_grads(false);  // Its zeros would lack the result's subclass.
+  // A dispatch mode, such as selective checkpointing's, would cost a trip through Python. Only
+  // those that trace need to see the stand-in, and their tensors are subclasses.
+  const bool has_subclass = call.any_input(
+      [](const at::Tensor& input) { return input.key_set().has_any(c10::python_ks); });
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(has_subclass ? c10::DispatchKeySet()
+                                                                 : c10::python_ks);
   return at::empty_strided_symint(shape, at::SymDimVector(shape.size(), 0), options);
 }
 

@@ -37,7 +37,7 @@ class GemmFunction : public torch::autograd::Function<GemmFunction> {
     context->saved_data["a_shape"] = a.sym_sizes();
     context->saved_data["b_shape"] = b.sym_sizes();
     if (call->has_c()) context->saved_data["beta"] = call->beta;
-    return stand_in_result(context, shape, a.options());
+    return stand_in_result(context, *call, shape, a.options());
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {

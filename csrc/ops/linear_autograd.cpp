@@ -73,7 +73,8 @@ Tensor weight_gradient(const Tensor& grad, const Tensor& x) {
 }
 
 Tensor stand_in_for(AutogradContext* context, const LinearCall& call) {
-  return stand_in_result(context, call.result_shape(), call.x.options().dtype(call.result_dtype()));
+  return stand_in_result(context, call, call.result_shape(),
+                         call.x.options().dtype(call.result_dtype()));
 }
 
 // These functions compute nothing in their forward. So each of linear_multi's results can have a

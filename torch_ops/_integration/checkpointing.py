@@ -29,22 +29,31 @@ def _product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> _Product:
         plain, adding = aten.bmm.default, aten.baddbmm.default
     else:
         plain, adding = aten.mm.default, aten.addmm.default
-        a = a.flatten(0, -2) if a.dim() > 1 else a.unsqueeze(0)
+        a = _as_matrix(a)
     return (plain, (a, b)) if addend is None else (adding, (addend, a, b))
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else torch.atleast_2d(x).flatten(0, -2)
 
 
 def _layers(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[tuple[Any, Any]]:
     return [*zip(weights, biases or [None] * len(weights), strict=True)]
 
 
+def _layer_products(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] = (), **_: object
+) -> list[_Product]:
+    matrix = _as_matrix(x)
+    return [_product(matrix, weight.t(), bias) for weight, bias in _layers(weights, biases)]
+
+
 _PRODUCTS: dict[Op, Callable[..., list[_Product]]] = {
-    LINEAR: lambda x, weight, bias, **_: [_product(x, weight.t(), bias)],
-    GATED_LINEAR: lambda x, gate_weight, up_weight, **_: [
-        _product(x, weight.t()) for weight in (gate_weight, up_weight)
-    ],
-    LINEAR_MULTI: lambda x, weights, biases, **_: [
-        _product(x, weight.t(), bias) for weight, bias in _layers(weights, biases)
-    ],
+    LINEAR: lambda x, weight, bias, **_: _layer_products(x, [weight], [bias]),
+    GATED_LINEAR: lambda x, gate_weight, up_weight, **_: _layer_products(
+        x, [gate_weight, up_weight]
+    ),
+    LINEAR_MULTI: _layer_products,
     GEMM: lambda a, b, c, **_: [_product(a, b, c)],
 }
 

@@ -1,5 +1,6 @@
 """The operators, and their arguments by name."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,12 @@ LINEAR_MULTI: Op = torch.ops.torch_ops.linear_multi.default
 GEMM: Op = torch.ops.torch_ops.gemm.default
 
 
+@functools.cache
+def _defaults(op: Op) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
 def by_name(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """All arguments in the schema's order. The dispatcher leaves out those at their default."""
-    named = {argument.name: argument.default_value for argument in op._schema.arguments}
-    return named | dict(zip(named, args, strict=False)) | dict(kwargs)
+    defaults = _defaults(op)
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
