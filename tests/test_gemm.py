@@ -191,7 +191,8 @@ def test_vectors_have_every_derivative(device, shapes):
     a, b = (torch.randn(each, device=device, dtype=torch.float64) for each in shapes)
     operands = [each.requires_grad_() for each in (a, b, torch.randn_like(a @ b))]
     product = functools.partial(gemm, alpha=2, beta=-3)
-    assert torch.autograd.gradcheck(product, operands, check_forward_ad=True, fast_mode=True)
+    modes = {"check_forward_ad": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(product, operands, fast_mode=True, **modes)
     assert torch.autograd.gradgradcheck(product, operands, fast_mode=True)
 
 

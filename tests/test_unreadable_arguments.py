@@ -135,8 +135,6 @@ def test_storage_freed_before_backward_is_refused_or_not_read(device, op):
 
     expected = gradients(None)
     for name in CALLS[op][1]:
-        if (op, name) in AWAITING_CHECKS:
-            continue
         if name in READ_BY_BACKWARD.get(op, ()):
             with pytest.raises(RuntimeError, match=r"freed or shrunk|out of bounds for storage"):
                 gradients(name)
@@ -153,7 +151,31 @@ READ_BY_BACKWARD = {
     "saxpy.Tensor": ("x", "a"),
     "dot": ("x", "y"),
 }
-AWAITING_CHECKS = {("linear", "x"), ("linear_multi", "x")}
+
+
+class WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor, convert):
+        context.convert = convert
+        return tensor.clone()
+
+    @staticmethod
+    def backward(context, upstream):
+        return context.convert(upstream.clone()), None
+
+
+@pytest.mark.parametrize("op", DIFFERENTIABLE)
+def test_a_sparse_gradient_is_taken_and_a_freed_one_refused(device, op):
+    def gradients(convert):
+        torch.manual_seed(0)
+        arguments = {name: each.requires_grad_() for name, each in operands(op, device).items()}
+        result = WithGradient.apply(CALLS[op][0](**arguments), convert)
+        return torch.autograd.grad(result.sum(), [*arguments.values()])
+
+    dense = [each.to_dense() for each in gradients(torch.Tensor.to_sparse)]
+    assert all(map(torch.equal, dense, gradients(lambda upstream: upstream)))
+    with pytest.raises(RuntimeError, match=r"freed or shrunk|out of bounds for storage"):
+        gradients(freed)
 
 
 @pytest.mark.parametrize(("multiply", "shape"), [(spmv, VECTOR), (spmm, MATRIX)])

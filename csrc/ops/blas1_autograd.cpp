@@ -31,10 +31,9 @@ class AxpyFunction : public torch::autograd::Function<AxpyFunction> {
     const variable_list saved = context->get_saved_variables();
     const Tensor& x = saved[0];
     const Tensor& a = saved[1];
-    const Tensor& grad = grads[0];
     const bool has_y = context->saved_data["has_y"].toBool();
     const char* op = has_y ? "saxpy's backward" : "scale's backward";
-    check_storage(op, "the gradient", grad);
+    const Tensor grad = readable_gradient(op, grads[0]);
     variable_list result(5);
     if (context->needs_input_grad(0)) {
       check_storage(op, "a", a);
@@ -64,9 +63,8 @@ class DotFunction : public torch::autograd::Function<DotFunction> {
     const variable_list saved = context->get_saved_variables();
     variable_list result(3);
     const auto times_gradient = [&](const char* name, const Tensor& vector) {
-      check_storage("dot's backward", "the gradient", grads[0]);
       check_storage("dot's backward", name, vector);
-      return scaled(vector, grads[0]);
+      return scaled(vector, readable_gradient("dot's backward", grads[0]));
     };
     if (context->needs_input_grad(0)) result[0] = times_gradient("y", saved[1]);
     if (context->needs_input_grad(1)) result[1] = times_gradient("x", saved[0]);

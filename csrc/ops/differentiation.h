@@ -6,6 +6,8 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "ops/storage_check.h"
+
 namespace torch_ops::ops {
 
 using torch::autograd::AutogradContext;
@@ -45,6 +47,13 @@ inline at::Tensor with_history_of(const at::Tensor& stand_in, at::Tensor result)
                                              torch::autograd::impl::gradient_edge(stand_in));
   }
   return result;
+}
+
+// It may be sparse, as gather(sparse_grad=True) sends it, or have lost its storage.
+inline at::Tensor readable_gradient(const char* op, const at::Tensor& grad) {
+  if (grad.layout() != at::kStrided) return grad.to_dense();
+  check_storage(op, "the gradient", grad);
+  return grad;
 }
 
 // A Function written in C++ has no forward mode, and torch.func refuses it. There PyTorch's own

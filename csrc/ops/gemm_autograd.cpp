@@ -9,6 +9,15 @@
 namespace torch_ops::ops {
 namespace {
 
+// Not flatten, which batched gradients do not support.
+Tensor merged_with_next(const Tensor& tensor, std::int64_t dim) {
+  at::SymDimVector shape(tensor.sym_sizes());
+  auto* const first = shape.end() + dim;
+  first[1] *= first[0];
+  shape.erase(first);
+  return tensor.reshape_symint(shape);
+}
+
 // alpha * left @ right, as the gradient of an operand of this shape. A batch dimension along which
 // that was broadcast joins K, so that the sum over it is neither rounded nor ever in memory.
 Tensor gradient_product(Tensor left, Tensor right, const at::Scalar& alpha,
@@ -18,8 +27,8 @@ Tensor gradient_product(Tensor left, Tensor right, const at::Scalar& alpha,
   };
   for (std::int64_t dim = -3; -dim <= std::min(left.dim(), right.dim()); --dim) {
     if (!is_one(shape, dim) || is_one(left.sym_sizes(), dim)) continue;
-    left = left.movedim(dim, -2).flatten(-2, -1).unsqueeze(dim);
-    right = right.movedim(dim, -3).flatten(-3, -2).unsqueeze(dim);
+    left = merged_with_next(left.movedim(dim, -2), -2).unsqueeze(dim);
+    right = merged_with_next(right.movedim(dim, -3), -3).unsqueeze(dim);
   }
   return GemmCall{left, right, std::nullopt, alpha, 0}.dispatch();
 }
@@ -46,8 +55,7 @@ class GemmFunction : public torch::autograd::Function<GemmFunction> {
     const variable_list saved = context->get_saved_variables();
     const Tensor& a = saved[0];
     const Tensor& b = saved[1];
-    const Tensor& grad = grads[0];
-    check_storage(kBackward, "the gradient", grad);
+    const Tensor grad = readable_gradient(kBackward, grads[0]);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::Scalar alpha = context->saved_data["alpha"].toScalar();
     const auto a_shape = context->saved_data["a_shape"].toSymIntVector();

@@ -11,10 +11,13 @@
 
 #include "ops/differentiation.h"
 #include "ops/linear.h"
+#include "ops/storage_check.h"
 #include "torch_ops/core/cublaslt_split_k.h"
 
 namespace torch_ops::ops {
 namespace {
+
+constexpr const char* kBackward = "linear's backward";
 
 Tensor activated(Activation activation, const Tensor& input) {
   switch (activation) {
@@ -69,6 +72,7 @@ Tensor gradient_matmul(const Tensor& left, const Tensor& right) {
 }
 
 Tensor weight_gradient(const Tensor& grad, const Tensor& x) {
+  check_storage(kBackward, "x", x);
   return gradient_matmul(as_matrix(grad).t(), as_matrix(x));
 }
 
@@ -112,7 +116,7 @@ class LinearFunction : public torch::autograd::Function<LinearFunction> {
     const at::ScalarType dtype = context->saved_data["dtype"].toScalarType();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
-    Tensor grad = grads[0];
+    Tensor grad = readable_gradient(kBackward, grads[0]);
     if (activation != Activation::kNone) {
       const Tensor sums = recomputed_sums(x, weight, saved[2]);
       grad = through_activation(activation, grad.to(sums.scalar_type()), sums);
@@ -150,7 +154,7 @@ class GatedFunction : public torch::autograd::Function<GatedFunction> {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
     const Tensor gate = recomputed_sums(x, saved[1], {});
-    const Tensor grad = grads[0].to(gate.scalar_type());
+    const Tensor grad = readable_gradient(kBackward, grads[0]).to(gate.scalar_type());
     const Tensor gate_grad =
         through_activation(activation, grad * recomputed_sums(x, saved[2], {}), gate)
             .to(x.scalar_type());

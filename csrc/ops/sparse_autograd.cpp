@@ -35,9 +35,8 @@ class SparseFunction : public torch::autograd::Function<SparseFunction> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
-    const Tensor& grad = grads[0];
-    const char* op = grad.dim() == 1 ? "spmv's backward" : "spmm's backward";
-    check_storage(op, "the gradient", grad);
+    const char* op = grads[0].dim() == 1 ? "spmv's backward" : "spmm's backward";
+    const Tensor grad = readable_gradient(op, grads[0]);
     auto& facts = context->saved_data;
     const at::Scalar alpha = facts["alpha"].toScalar();
     const bool transpose = facts["transpose"].toBool();
