@@ -4,6 +4,8 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tests.oracle import Glu, assert_equal, launched_kernels, our_calls, run_python
 from torch_ops import nn
@@ -64,9 +66,124 @@ def test_layers_that_pytorchs_fast_path_bypasses_are_not_claimed(batch_invariant
     layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
     report = nn.accelerate(layer, batch_invariant=batch_invariant)
     assert our_calls(lambda: layer(torch.ones(2, 3, 64))) == {}
-    assert (report.served_share, report.replaced) == (0, {})
+    assert (report.served_share, [*report.replaced]) == (0, ["linear1", "linear2"])
     assert "TransformerEncoderLayer takes its weight" in report.unserved["linear1"]
     assert ({"linear1", "linear2"} <= report.batch_dependent.keys()) == batch_invariant
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("why", ["training", "switch", "sequence first"])
+@torch.no_grad()
+def test_layers_off_pytorchs_fast_path_are_claimed(why, stacked):
+    model = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=why != "sequence first")
+    if stacked:
+        model = torch.nn.TransformerEncoder(model, 1, enable_nested_tensor=False)
+    torch.backends.mha.set_fastpath_enabled(why != "switch")
+    try:
+        report = nn.accelerate(model.train(why == "training"))
+        assert our_calls(lambda: model(torch.ones(2, 3, 64))) == {"linear": 2}
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+    assert (report.served_share, len(report.replaced)) == (0.5, 2)
+    assert ("also reads its weight" in str(report)) == (why == "training")
+
+
+def multiply_by(layer, x):
+    return x @ layer.weight.T
+
+
+class Parent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.table = torch.nn.Linear(8, 8), torch.nn.Embedding(24, 8)
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)))
+
+    @property
+    def matrix(self):
+        return self.fc.weight
+
+    def in_a_loop(self, x):
+        for layer in self.layers:
+            x = F.linear(x, layer.weight)
+        return self.fc(x)
+
+    def in_a_comprehension(self, x):
+        return [
+            x @ b.weight + a(x)
+            for _, (a, b) in enumerate(zip([self.fc], self.layers[1:], strict=True))
+        ]
+
+    def by_index(self, x):
+        return self.layers[-1](F.linear(x, self.layers[0].weight))
+
+    def by_alias(self, x):
+        fc, layers = self.fc, self.layers
+        return layers(x @ fc.weight.T)
+
+    def by_property(self, x):
+        return x @ self.matrix
+
+    def by_another_name(this, x):
+        return x @ this.fc.weight
+
+    def by_helper(self, x):
+        return multiply_by(self.fc, x)
+
+    def as_tied_head(self, x):
+        return F.linear(self.fc(x), self.table.weight)
+
+    def as_transposed_head(self, x):
+        head = self.table.weight.t()
+        return x @ head
+
+    def as_positions(self, x):
+        return self.fc(x + self.table.weight[:3])
+
+    def beside_calls(self, x):
+        x = self.layers(checkpoint(self.fc, x, use_reentrant=False))
+        return x, self.fc.weight.norm(), self.layers[0].weight.norm()
+
+
+@pytest.mark.parametrize(
+    ("forward", "unserved"),
+    [
+        ("in_a_loop", ["layers.0", "layers.1"]),
+        ("in_a_comprehension", ["layers.1"]),
+        ("by_index", ["layers.0"]),
+        ("by_alias", ["fc"]),
+        ("by_property", ["fc"]),
+        ("by_another_name", ["fc"]),
+        ("by_helper", ["fc"]),
+        ("as_tied_head", ["table"]),
+        ("as_transposed_head", ["table"]),
+        ("as_positions", []),
+        ("beside_calls", []),
+    ],
+)
+def test_a_weight_that_its_parent_multiplies_by_is_not_claimed(forward, unserved):
+    model = type("Model", (Parent,), {"forward": getattr(Parent, forward)})()
+    model(torch.ones(3, 8))
+    report = nn.accelerate(model, batch_invariant=True)
+    assert [*report.unserved] == unserved
+    assert {*unserved} <= report.batch_dependent.keys()
+    assert len(report.replaced) == 3
+
+
+@pytest.mark.parametrize(
+    ("family", "also_read", "never_called"),
+    [("bloom", {"dense", "dense_4h_to_h"}, set()), ("mamba", {"x_proj", "out_proj"}, {"dt_proj"})],
+)
+def test_a_layer_that_is_both_called_and_read_is_claimed_with_a_note(
+    family, also_read, never_called
+):
+    report = nn.accelerate(tiny(family).eval(), batch_invariant=True)
+
+    def layers(entries, text):
+        return {name.rpartition(".")[2] for name in entries if text in entries[name]}
+
+    assert layers(report.replaced, "also reads") == also_read
+    assert layers(report.batch_dependent, "also reads") == also_read
+    assert layers(report.unserved, "its weight") == never_called
 
 
 def test_a_parent_that_only_asks_for_a_weights_dtype_still_calls_its_layer():
@@ -97,6 +214,8 @@ def test_it_names_the_kernels_that_then_run(dtype, autocast, is_ours):
 def test_it_follows_the_switch_that_turns_our_kernel_off():
     script = """
 import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 from tests.oracle import Glu, our_calls
 from torch_ops import nn
 model, x = Glu().cuda().bfloat16(), torch.ones(8, 64).cuda().bfloat16()

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch.nn import Module
@@ -11,11 +11,13 @@ from torch.nn.parameter import is_lazy
 _LOOKUP_TABLES = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
-def matrix_weights(model: Module) -> dict[str, int]:
+def matrix_weights(model: Module, multiplied: Collection[Module]) -> dict[str, int]:
     """The number in each module that holds any. A weight counts for each layer that uses it, and
-    a lazy one as 0."""
+    a lazy one as 0. A lookup table counts only if it is ``multiplied`` by, as a tied head is."""
     counts: dict[str, int] = collections.defaultdict(int)
     for name, module in model.named_modules():
+        if isinstance(module, _LOOKUP_TABLES) and module not in multiplied:
+            continue
         for count in _own_matrices(module):
             # A parametrised layer's weight lies in a module beneath it.
             counts[f".{name}".partition(".parametrizations.")[0][1:]] += count
@@ -23,8 +25,6 @@ def matrix_weights(model: Module) -> dict[str, int]:
 
 
 def _own_matrices(module: Module) -> Iterator[int]:
-    if isinstance(module, _LOOKUP_TABLES):
-        return
     parameters = [*module.parameters(recurse=False)]
     sizes = [getattr(module, name, None) for name in ("in_features", "out_features")]
     is_leaf = not module._modules or "_packed_params" in module._modules

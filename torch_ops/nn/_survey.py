@@ -16,7 +16,7 @@ from torch_ops.nn._fusion_sites import Gating, Sites, layer_name
 from torch_ops.nn._linear import Linear
 from torch_ops.nn._matrix_weights import matrix_weights
 from torch_ops.nn._report import Report, label_of
-from torch_ops.nn._weight_readers import children_read_by
+from torch_ops.nn._weight_readers import WeightReaders
 
 
 class Survey:
@@ -25,25 +25,33 @@ class Survey:
     def __init__(self, model: Module, batch_invariant: bool) -> None:
         self._modules = dict(model.named_modules())
         self._batch_invariant = batch_invariant
-        self._found = Report(matrix_weights=matrix_weights(model))
+        self._readers = WeightReaders(model)
+        self._found = Report(matrix_weights=matrix_weights(model, self._readers.multiplied))
         self._layers: set[str] = set()
         self._refusing: dict[str, str] = {}
-        self._readers = {
-            f"{name}.{child}".removeprefix("."): type(module).__name__
-            for name, module in self._modules.items()
-            if module._modules
-            for child in children_read_by(type(module))
-        }
 
     def add_skipped_layer(self, name: str, reason: str) -> None:
         self._layers.add(name)
         self._found.skipped[name] = self._found.unserved[name] = reason
 
     def add_layer(self, name: str, layer: Any) -> None:
-        if reader := self._readers.get(name):
-            reason = f"{reader} takes its weight, and may multiply without calling it"
-            self.add_skipped_layer(name, reason)
+        bypass = self._bypass_of(name)
+        if bypass and layer not in self._readers.called:
+            self._found.replaced[name] = self._found.unserved[name] = bypass
             return
+        self._add_called_layer(name, layer)
+        if bypass:
+            self._found.replaced[name] += f"; {bypass}"
+
+    def _bypass_of(self, name: str) -> str | None:
+        layer = self._modules[name]
+        if (reader := self._readers.reader_of.get(layer)) is None:
+            return None
+        if layer in self._readers.called:
+            return f"{reader} also reads its weight, and any product with that is not ours"
+        return f"{reader} takes its weight, and may multiply without calling it"
+
+    def _add_called_layer(self, name: str, layer: Any) -> None:
         device, route = _device_of(layer), _route_of(layer, self._batch_invariant)
         where = f"{str(layer.weight.dtype).removeprefix('torch.')} on {device.type}"
         if route.backend == Backend.NONE and self._batch_invariant:
@@ -113,7 +121,7 @@ class Survey:
         if name in self._layers:
             return "a skipped linear layer"
         if name in self._found.replaced:
-            return None
+            return self._bypass_of(name)
         if "Attention" in kind:
             return "attention, whose kernel is chosen by the batch's size and length"
         if "Norm" in kind:
