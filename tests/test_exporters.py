@@ -88,10 +88,21 @@ def test_every_operator_in_aot_inductor(device, tmp_path):
 def test_an_fx_graph_keeps_the_layers_mode():
     model = torch.nn.Sequential(nn.Linear(100, 8, batch_invariant=True), nn.Linear(8, 8))
     traced, x = torch.fx.symbolic_trace(model), torch.randn(5, 100)
-    nodes = traced.graph.find_nodes(op="call_function", target=torch.ops.torch_ops.linear.default)
+    nodes = traced.graph.find_nodes(op="call_function", target=torch.ops.torch_ops.linear)
     assert [node.args[-1] for node in nodes] == [True, False]
     assert_equal(traced(x), model(x))
     assert our_calls(lambda: traced(x)) == {"linear": 2}
+    assert_equal(torch.jit.script(traced)(x), model(x))
+
+
+def test_a_graph_that_is_traced_first_keeps_its_layers():
+    traced, x = torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.Linear(8, 8))), torch.ones(8)
+    nn.accelerate(traced)
+    traced.get_submodule("0").register_forward_hook(lambda _, inputs, result: result * 0)
+    assert our_calls(lambda: traced(x)) == {"linear": 1}
+    assert not traced(x).any()
+    nn.restore(traced)
+    assert our_calls(lambda: traced(x)) == {}
 
 
 @pytest.mark.parametrize(

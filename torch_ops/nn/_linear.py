@@ -45,9 +45,11 @@ def apply_layer(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
     if is_served(x) and is_served_layer(weight, bias):
         return linear(x, weight, bias, batch_invariant=batch_invariant)
     if isinstance(weight, Proxy) and (batch_invariant or _has_served_parameters(layer)):
-        return torch.ops.torch_ops.linear.default(
+        # TorchScript cannot compile a graph that names the overload.
+        node: Tensor = torch.ops.torch_ops.linear(
             x, weight, bias, None, None, None, batch_invariant
         )
+        return node
     if batch_invariant:
         raise RuntimeError(
             "nn.Linear: batch_invariant=True needs dense, floating-point CPU or CUDA tensors, got "
