@@ -1,7 +1,9 @@
 """Eager fusion happens only where it is provably the same computation."""
 
+import abc
 import copy
 import importlib
+import io
 import linecache
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.oracle import our_calls
+from tests.oracle import Glu, our_calls
 from tests.test_nn import Doubling, Mlp, Scaled, X
 from torch_ops import nn
 
@@ -256,3 +258,25 @@ def test_threads_share_a_model():
     nn.accelerate(model)
     with ThreadPoolExecutor(8) as pool:
         torch.testing.assert_close([*pool.map(model, inputs)], expected, rtol=1e-4, atol=0.1)
+
+
+def test_a_fused_class_mixes_with_an_abstract_one():
+    model, x = Glu(), torch.ones(8, 64)
+    assert nn.accelerate(model).fused
+
+    class Mixed(type(model), abc.ABC):
+        pass
+
+    expected = model(x)
+    model.__class__ = Mixed
+    assert torch.equal(model(x), expected)
+
+
+def test_a_restored_model_loads_with_weights_only():
+    model, x = Glu(), torch.ones(8, 64)
+    nn.accelerate(model)
+    nn.restore(model)
+    torch.save(model, file := io.BytesIO())
+    with torch.serialization.safe_globals([Glu, torch.nn.Linear]):
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert torch.equal(loaded(x), model(x))

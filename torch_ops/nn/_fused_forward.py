@@ -5,6 +5,7 @@ expression". Nothing is kept between calls, so threads, exceptions and direct ca
 need no care.
 """
 
+import abc
 import ast
 import contextlib
 import copyreg
@@ -137,7 +138,9 @@ def _picklable(metaclass: type) -> type:
         recipe = vars(kind).get("_torch_ops_recipe")
         return (fused_class, recipe) if recipe else kind.__qualname__
 
-    derived = type("FusedModuleType", (metaclass,), {"__module__": __name__})
+    # With ABCMeta, so that a subclass can still mix in an abstract class.
+    bases = (metaclass,) if issubclass(metaclass, abc.ABCMeta) else (abc.ABCMeta, metaclass)
+    derived = type("FusedModuleType", bases, {"__module__": __name__})
     copyreg.pickle(derived, reduce)
     return derived
 
