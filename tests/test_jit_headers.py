@@ -213,6 +213,52 @@ def test_the_cpp_library():
     assert [each.size for each in module["k<float>"].parameters] == [8, 12]
 
 
+@pytest.mark.parametrize(
+    ("preamble", "prefix"),
+    [
+        ("#include <complex>", "std::"),
+        ("#include <cmath>\n#include <complex>", "std::"),
+        ("#include <complex>\n#include <cstdlib>\n#include <cmath>\nusing namespace std;", ""),
+    ],
+    ids=["alone", "after cmath", "using"],
+)
+def test_math_functions_take_complex_numbers(preamble, prefix):
+    names = "acos acosh asin asinh atan atanh conj cos cosh exp log log10 sin sinh sqrt tan tanh"
+    calls = [f"{name}(z)" for name in names.split()] + ["pow(z, z)", "pow(z, 2.f)", "pow(2.f, z)"]
+    body = "".join(f"z += {prefix}{call};" for call in calls)
+    source = f"""{preamble}
+        static_assert(std::is_same_v<decltype({prefix}abs(std::complex<float>())), float>);
+        __global__ void k(float* x) {{
+          std::complex<float> z(x[0], x[1]);
+          {body}
+          *x = {prefix}abs(z) * M_PI + std::exp(*x) + std::abs(-1) + std::pow(*x, 2);
+        }}"""
+    assert jit.compile(source).k.parameters[0].name == "x"
+
+
+def test_min_and_max_take_int64_beside_long(ptx_of):
+    calls = ["min(int64_t(1), 1L)", "max(1L, int64_t(1))", "min(uint64_t(1), sizeof(int))"]
+    calls += ["max(int64_t(1), sizeof(int))", "int64_t(1)", "uint64_t(1)"]
+    signed, unsigned = "long long", "unsigned long long"
+    assert types_of(calls, "") == [signed, signed, unsigned, unsigned, signed, unsigned]
+    value = "min(int64_t(-7654321), 1L) + max(uint64_t(1), sizeof(int))"
+    assert "-7654317" in ptx_of(f"__global__ void k(int64_t* x) {{ *x = {value}; }}")
+
+
+@pytest.mark.parametrize("preamble", ["", "#include <sys/types.h>"])
+def test_the_systems_short_names_of_integers(preamble):
+    types = types_of(["ushort()", "uint()", "ulong()", "ssize_t()"], preamble)
+    assert types == ["unsigned short", "unsigned int", "unsigned long", "long"]
+
+
+@pytest.mark.parametrize(
+    "text", ['"M_PI = %f, INT_MAX=%d"', r'"\"M_PI = %f %d"', 'R"(" // \nM_PI = %f, INT_MAX = %d)"']
+)
+@pytest.mark.parametrize("includes", ["", "#include <cmath>\n#include <climits>\n"])
+def test_a_string_defines_no_constant(includes, text):
+    jit.compile(f"{includes}__global__ void k() {{ printf({text}, M_PI, INT_MAX); }}")
+
+
 @pytest.mark.parametrize("include", ["<type_traits>", "<time.h>", '"sub/outer.h"'])
 def test_the_users_own_file_comes_first(include, tmp_path):
     (tmp_path / "sub").mkdir()

@@ -12,15 +12,21 @@ from pathlib import Path
 from torch_ops import _toolkit
 from torch_ops.jit._parameters import split_list
 
+_LITERAL = r"""R"(?P<fence>[^\s()"]*)\(.*?\)(?P=fence)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
+
 
 def as_nvcc_reads(text: str) -> str:
     """NVRTC refuses a byte order mark, and does not end a line, or a // comment, at a lone CR."""
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
+def without_literals(code: str) -> str:
+    """Without its strings and characters. It must have no comments."""
+    return re.sub(_LITERAL, '""', code, flags=re.DOTALL)
+
+
 def without_comments(text: str) -> str:
-    kept = r"""#\s*include\s*<[^>\n]*>|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
-    pattern = rf"{kept}|(//[^\n]*|/\*.*?\*/)"
+    pattern = rf"(//[^\n]*|/\*.*?\*/)|#\s*include\s*<[^>\n]*>|{_LITERAL}"
     spliced = re.sub(r"\\\n", "", text)
     return re.sub(pattern, lambda match: " " if match[1] else match[0], spliced, flags=re.DOTALL)
 
