@@ -18,8 +18,8 @@ NATIVE = {
 }
 # A module may import those of earlier layers.
 PYTHON = [
-    {"_build_info", "_C", "_ops", "_cache_directory", "_exact_products", "_numbers", "_timing"},
-    {"_allocation", "_route", "_support", "_toolkit", "_tuning_cache"},
+    {"_build_info", "_C", "_ops", "_cache_directory", "_exact_products", "_timing"},
+    {"_allocation", "_numbers", "_route", "_support", "_toolkit", "_tuning_cache"},
     {"_glue"},
     {"_compatibility", "_blas1", "_gemm", "_linear", "cuda", "jit", "numpy", "sparse"},
     {"_integration", "_tuner", "nn"},

@@ -256,6 +256,7 @@ ERRORS = {
     r"dot: .* vectors .* \[2, 2\] and \[2, 2\]": lambda x: dot(x.view(2, 2), x.view(2, 2)),
     "dot: expected y to have x's dtype float32, got float64": lambda x: dot(x, x.double()),
     "dot: expected out_dtype to be float32, got float16": lambda x: dot(x, x, out_dtype=torch.half),
+    "dot: expected a torch.dtype .* got 'float32'": lambda x: dot(x, x, out_dtype="float32"),
     "torch_ops::scale_.*argument 'a'": lambda x: scale_(x, "2"),
     "scale_: expected a number or a tensor as a, got None": lambda x: scale_(x, None),
     "saxpy_: expected a tensor as x, got None": lambda x: saxpy_(x, 2, None),

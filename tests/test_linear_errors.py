@@ -124,3 +124,11 @@ def test_fixed_gemm_checks_itself_when_it_is_made():
         FixedGemm(4, 8, torch.int8)
     with pytest.raises(RuntimeError, match="got 'quick'"):
         FixedGemm(4, 8, plan="quick")
+
+
+@pytest.mark.parametrize("out_dtype", ["float32", float])
+def test_an_out_dtype_that_is_no_dtype(device, out_dtype):
+    x = torch.ones(4, 4, device=device)
+    for out in (None, torch.empty_like(x)):
+        with pytest.raises(RuntimeError, match=r"^linear: expected a torch\.dtype .* 'out_dtype'"):
+            linear(x, x, out_dtype=out_dtype, out=out)

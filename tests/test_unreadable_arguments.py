@@ -1,6 +1,8 @@
 """Every operator refuses, in each argument, a tensor whose memory is gone or is not strided."""
 
 import contextlib
+import copy
+import pickle
 import re
 
 import pytest
@@ -224,6 +226,25 @@ def test_a_matrix_refuses_freed_storage(device):
         a.update_values_(freed(arrays()["values"]))
     with pytest.raises(RuntimeError, match=FREED.format("x")):
         freed(permuted(torch.ones(BATCH, device=device))) @ a
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_matrix_whose_parameter_was_freed_is_not_copied(device, duplicate):
+    values = torch.nn.Parameter(torch.ones(SIDE, device=device))
+    a = identity(values).update_values_(values)
+    freed(values)
+    for matrix in (a, a.T):
+        with pytest.raises(RuntimeError, match=FREED.format("values")):
+            duplicate(matrix)
+
+
+@pytest.mark.parametrize("name", ["alpha", "beta"])
+def test_a_freed_factor_is_refused(device, name):
+    x, factor = torch.ones(MATRIX, device=device), freed(torch.ones((), device=device))
+    for multiply, a, b in [(gemm, x, x), (spmv, identity(x), x[0]), (spmm, identity(x), x)]:
+        for out in (None, torch.empty_like(b)):
+            with pytest.raises(RuntimeError, match=f"^{multiply.__name__}: {FREED.format(name)}"):
+                multiply(a, b, b, out=out, **{name: factor})
 
 
 @pytest.mark.cuda_build

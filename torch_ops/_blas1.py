@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_ops._numbers import plain_number
+from torch_ops._numbers import check_out_dtype, plain_number
 from torch_ops._ops import try_dot, try_saxpy, try_saxpy_, try_scale, try_scale_
 
 
@@ -44,4 +44,7 @@ def dot(x: Tensor, y: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor
     ``out_dtype=torch.float32`` keeps the sum of 16-bit vectors unrounded.
     """
     result = None if is_dynamo_compiling() else try_dot(x, y, out_dtype)
-    return torch.ops.torch_ops.dot.default(x, y, out_dtype) if result is None else result
+    if result is None:
+        check_out_dtype("dot", out_dtype)
+        result = torch.ops.torch_ops.dot.default(x, y, out_dtype)
+    return result

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torch_ops._numbers import plain_number
+from torch_ops._numbers import plain_factors
 from torch_ops._ops import try_gemm, try_gemm_out
 
 
@@ -33,7 +33,7 @@ def gemm(
         result = try_gemm(*arguments) if out is None else try_gemm_out(out, *arguments)
         if result is not None:
             return result
-    factors = plain_number(alpha), plain_number(beta)
+    factors = plain_factors("gemm", alpha, beta)
     if out is None:
         out = torch.ops.torch_ops.gemm.default(a, b, c, *factors)
     else:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
+from torch_ops._numbers import check_out_dtype
 from torch_ops._ops import try_gated_linear, try_linear, try_linear_multi, try_linear_out
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
@@ -54,11 +55,13 @@ def linear(
     if out is not None:
         if is_dynamo_compiling() or try_linear_out(out, *arguments) is None:
             _check_is_a_name("linear", activation)
+            check_out_dtype("linear", out_dtype)
             torch.ops.torch_ops.linear_out.default(out, *arguments)
         return out
     result = None if is_dynamo_compiling() else try_linear(*arguments)
     if result is None:
         _check_is_a_name("linear", activation)
+        check_out_dtype("linear", out_dtype)
         result = torch.ops.torch_ops.linear.default(*arguments)
     return result
 

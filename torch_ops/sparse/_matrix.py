@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torch_ops import _ops
-from torch_ops._numbers import plain_number
+from torch_ops._numbers import plain_factors
 from torch_ops.sparse._arguments import check_dense, check_sparse, checked_sides, kind_of
 from torch_ops.sparse._gradient_source import with_gradient_to
 from torch_ops.sparse._storage import Storage, row_starts
@@ -178,6 +178,8 @@ class CsrMatrix:
     def _plain_csr(self) -> dict[str, Any]:
         """Not the analysed form, which may differ in another release."""
         storage = self._storage
+        if storage.leaf is not None:  # Its owner may have freed it, and a copy reads it.
+            check_dense("CsrMatrix", "values", storage.leaf)
         rows, columns = storage.coordinates()
         return {
             "crow": row_starts(rows, storage.rows),
@@ -270,7 +272,7 @@ def _multiply(
         if result is not None:
             return result
     op = getattr(torch.ops.torch_ops, name if out is None else f"{name}_out").default
-    returned: Tensor = op(*outs, x, y, plain_number(alpha), plain_number(beta), *rest)
+    returned: Tensor = op(*outs, x, y, *plain_factors(name, alpha, beta), *rest)
     return returned if out is None else out
 
 
