@@ -42,7 +42,7 @@ def _layers(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[
 
 
 def _layer_products(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] = (), **_: object
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] = ()
 ) -> list[_Product]:
     matrix = _as_matrix(x)
     return [_product(matrix, weight.t(), bias) for weight, bias in _layers(weights, biases)]
@@ -53,7 +53,7 @@ _PRODUCTS: dict[Op, Callable[..., list[_Product]]] = {
     GATED_LINEAR: lambda x, gate_weight, up_weight, **_: _layer_products(
         x, [gate_weight, up_weight]
     ),
-    LINEAR_MULTI: _layer_products,
+    LINEAR_MULTI: lambda x, weights, biases, **_: _layer_products(x, weights, biases),
     GEMM: lambda a, b, c, **_: [_product(a, b, c)],
 }
 

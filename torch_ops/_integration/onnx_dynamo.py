@@ -12,9 +12,11 @@ from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
 from torch_ops._integration.onnx_graph import OnnxGraph, Value
 from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, by_name
 
+_opset: Any = opset18  # Its annotations describe eager tensors, not a graph's values.
+
 
 def _number_like(number: float, like: Value) -> Value:
-    return opset18.CastLike(opset18.Constant(value=ir.tensor(number, ir.DataType.DOUBLE)), like)
+    return _opset.CastLike(_opset.Constant(value=ir.tensor(number, ir.DataType.DOUBLE)), like)
 
 
 _GRAPH = OnnxGraph(

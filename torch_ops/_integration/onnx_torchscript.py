@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.onnx import register_custom_op_symbolic
+from torch.onnx import register_custom_op_symbolic  # type: ignore[attr-defined]
 
 from torch_ops._integration.onnx_graph import OnnxGraph, Value
 

@@ -101,7 +101,7 @@ def _stdint_h() -> _Declarations:
 
 
 def _inttypes_h() -> _Declarations:
-    formats = {}
+    formats: dict[str, str] = {}
     for name, integer in _INTEGER_TYPES.items():
         kind, length = name.removeprefix("int").lstrip("_").upper(), _INTEGERS[integer][1].lower()
         formats |= {f"PRI{letter}{kind}": f'"{length}{letter}"' for letter in "diouxX"}

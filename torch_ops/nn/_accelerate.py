@@ -33,8 +33,9 @@ def accelerate(model: Module, *, batch_invariant: bool = False) -> Report:
         raise TypeError(f"accelerate: expected a bool as batch_invariant, got {batch_invariant!r}")
     survey = Survey(model, batch_invariant)
     replacements = _replacements()
+    kinds: tuple[type[Module], ...] = tuple(replacements)
     for name, module in model.named_modules():
-        if not isinstance(module, tuple(replacements)):
+        if not isinstance(module, kinds):
             continue
         if reason := _why_not_replaced(module, replacements):
             survey.add_skipped_layer(name, reason)

@@ -17,8 +17,8 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, SupportsIndex
 
-import torch
 from torch.compiler import is_compiling
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import Module
 
 from torch_ops.nn import _fused_calls
@@ -96,7 +96,8 @@ def _fuse(
         "_torch_ops_sites": sites,
         "forward": _switching_forward(base, original, fused),
     }
-    derived = _picklable(type(base))(base.__name__, (base,), members)
+    metaclass: type = type(base)
+    derived = _picklable(metaclass)(base.__name__, (base,), members)
     return Fusion(sites, derived)
 
 
@@ -105,7 +106,7 @@ def _switching_forward(
 ) -> FunctionType:
     def _torch_ops_body() -> Callable[..., Any]:
         # A traced graph is fused by the compiler, and somebody may have patched the class since.
-        is_stock = is_compiling() or torch.jit.is_tracing() or base.forward is not original
+        is_stock = is_compiling() or is_tracing() or base.forward is not original
         return base.forward if is_stock else fused
 
     def template(self: Module, /, *args: Any, **kwargs: Any) -> Any:

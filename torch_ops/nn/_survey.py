@@ -136,7 +136,7 @@ def _device_of(layer: Any) -> torch.device:
     hook = getattr(layer, "_hf_hook", None)
     devices = (getattr(each, "execution_device", None) for each in getattr(hook, "hooks", [hook]))
     fetched_to = next((device for device in devices if device is not None), None)
-    return layer.weight.device if fetched_to is None else torch.device(fetched_to)  # type: ignore[no-any-return]
+    return layer.weight.device if fetched_to is None else torch.device(fetched_to)
 
 
 def _route_of(layer: Any, batch_invariant: bool) -> LinearRoute:
@@ -159,7 +159,8 @@ def _shared_launches(module: Module, sites: Sites) -> list[str]:
             for layer in layers(calls)
         )
 
-    launches, gated_calls = [], set()
+    launches: list[str] = []
+    gated_calls: set[ast.Call] = set()
     for site in sites.gatings:
         calls = [site.gate, site.up]
         gate, up = layers(calls)

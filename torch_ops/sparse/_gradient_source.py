@@ -17,7 +17,7 @@ def with_gradient_to(leaf: Tensor | None, values: Tensor) -> Tensor:
     with torch.inference_mode(False), torch.enable_grad():
         if leaf is None:
             result = values.clone().requires_grad_()
-            result.register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
+            result.register_hook(_refuse_gradient)
             return result.clone()
         if leaf.is_inference():
             return values
