@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -138,6 +139,8 @@ def cmake_options() -> dict[str, object]:
         )
     arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     targets = cuda_targets(arch_list, present_architectures(nvcc)) if nvcc else []
+    glue = runpy.run_path(str(ROOT / "torch_ops/_loading/glue_flags.py"))
+    glue_for = Path(torch.folder), bool(nvcc and torch.cuda_version)
     return {
         # The real one, so that a virtual environment on top of it is no reason to start afresh.
         "Python_EXECUTABLE": Path(sys.executable).resolve(),
@@ -147,7 +150,9 @@ def cmake_options() -> dict[str, object]:
         "TORCH_OPS_PYBIND11_INCLUDE_DIR": pybind11.get_include(),
         "TORCH_OPS_STRICT_BUILD": is_switched_on("TORCH_OPS_STRICT_BUILD"),
         "TORCH_OPS_SANITIZE": is_switched_on("TORCH_OPS_SANITIZE"),
-        "TORCH_OPS_TORCH_DIR": torch.folder,
+        "TORCH_OPS_BUILT_KERNELS": os.environ.get("TORCH_OPS_BUILT_KERNELS", ""),
+        "TORCH_OPS_GLUE_COMPILE_FLAGS": ";".join(glue["compile_flags"](*glue_for)),
+        "TORCH_OPS_GLUE_LINK_FLAGS": ";".join(glue["link_flags"](*glue_for)),
         "TORCH_OPS_TORCH_VERSION": torch.version,
         "TORCH_OPS_TORCH_COMMIT": torch.commit,
         "TORCH_OPS_TORCH_CUDA_VERSION": torch.cuda_version,

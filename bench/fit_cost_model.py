@@ -17,7 +17,7 @@ from torch_ops import _C
 
 Vector = NDArray[np.float64]
 
-HEADER = Path(__file__).resolve().parent.parent / "include/torch_ops/core/cost_model.h"
+HEADER = Path(__file__).resolve().parent.parent / "include/torch_ops/core/gemm/sm90/cost_model.h"
 CONSTANT = re.compile(r"(  double (\w+) = )([^;]+)")
 
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from bench import workloads
 from torch_ops import _C
 from torch_ops._timing import floor_us
-from torch_ops._tuner import PlanStopwatch
+from torch_ops.tuning._tuner import PlanStopwatch
 
 # Beside the listed layers: other models' projections and tensor-parallel shards.
 OTHER_SHAPES = [

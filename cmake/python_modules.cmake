@@ -6,6 +6,9 @@ function(add_python_module name)
   target_link_libraries(${name} PRIVATE torch_ops)
   target_include_directories(${name} PRIVATE csrc)
   set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
+  if(TORCH_OPS_SANITIZE)  # Optimising takes half of their build time.
+    target_compile_options(${name} PRIVATE -O0)
+  endif()
   install(TARGETS ${name} DESTINATION .)
 endfunction()
 
@@ -20,7 +23,7 @@ if(TORCH_OPS_NVCC)
   target_compile_definitions(_C PRIVATE TORCH_OPS_WITH_CUDA)
 endif()
 
-if(TORCH_OPS_TORCH_DIR)
+if(TORCH_OPS_TORCH_VERSION)
   include(cmake/torch_glue.cmake)
 endif()
 install(DIRECTORY csrc/ops DESTINATION glue)
@@ -40,7 +43,7 @@ import torch
 TORCH_VERSION = "@TORCH_OPS_TORCH_VERSION@"
 TORCH_COMMIT = "@TORCH_OPS_TORCH_COMMIT@"
 TORCH_CUDA_VERSION = "@TORCH_OPS_TORCH_CUDA_VERSION@"
-CUDA_VERSION = "@CMAKE_CUDA_COMPILER_VERSION@"
+CUDA_VERSION = "@CUDAToolkit_VERSION@"
 CUDA_TARGETS = "@targets@"
 CUDA_OPS = bool(CUDA_VERSION and torch.version.cuda)
 ]] @ONLY)

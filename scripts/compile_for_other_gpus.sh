@@ -8,7 +8,7 @@ out=$(mktemp -d)
 trap 'rm -rf "$out"' EXIT
 
 # Warnings count, since launch bounds that a GPU cannot meet are only that.
-for source in csrc/*/*.cu; do
+for source in $(find csrc -name '*.cu' ! -path '*/sm90/instance.cu'); do
   for target in $("$nvcc" --list-gpu-code | sort -V | sed -n '1p;$p'); do
     echo "-arch=$target $source -o $out/$target-${source//\//-}.cubin"
   done

@@ -1,8 +1,8 @@
-"""Prints the path of a Python that has the given packages, installing the missing ones.
+"""Prints the path of a Python that has what a checkout needs, installing what is missing.
 
-The Python that runs this is used as it is if it has them all, which needs no network. Otherwise
-they go into .venv, which also sees this Python's packages, so its PyTorch is kept and nothing is
-installed into it.
+The arguments are extras of pyproject.toml, such as `test`, or further requirements. The Python that
+runs this is used as it is if it has them all, which needs no network. Otherwise they go into .venv,
+which also sees this Python's packages, so its PyTorch is kept and nothing is installed into it.
 """
 
 import os
@@ -13,34 +13,30 @@ import sys
 import venv
 from pathlib import Path
 
-VENV = Path(__file__).resolve().parent.parent / ".venv"
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    from pip._vendor import tomli as tomllib
 
-# Runs in the Python that is in question. The requirements are `name`, `name>=1.2` or `name==1.2`.
-LIST_MISSING = r"""
-import importlib.metadata, re, shutil, subprocess, sys
-
-def installed(name):
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        if name in ("cmake", "ninja") and shutil.which(name):
-            return subprocess.run([name, "--version"], capture_output=True, text=True).stdout
-
-def release(text):
-    return [int(part) for part in re.search(r"\d+(\.\d+)*", text)[0].split(".")]
-
-for requirement in sys.argv[1:]:
-    name, relation, wanted = re.fullmatch(r"([\w-]+)(>=|==)?(.*)", requirement).groups()
-    found = installed(name)
-    if not found or (relation and release(found) < release(wanted)) or (
-        relation == "==" and release(found)[: len(release(wanted))] != release(wanted)
-    ):
-        print(requirement)
-"""
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
 
 
-def missing(python: Path, requirements: list[str]) -> list[str]:
-    return subprocess.check_output([python, "-c", LIST_MISSING, *requirements], text=True).split()
+def requirements_for(arguments: list[str]) -> list[str]:
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    extras = settings["project"]["optional-dependencies"]
+    return [
+        *settings["build-system"]["requires"],
+        *settings["project"]["dependencies"],
+        *(each for name in ["checkout", *arguments] for each in extras.get(name, [name])),
+    ]
+
+
+def has_all(python: Path, requirements: list[str]) -> bool:
+    # With a report, pip also answers for a Python that the system manages.
+    offline = ["--dry-run", "--report", os.devnull, "--no-index", "--no-deps"]
+    command = [str(python), "-m", "pip", "install", *offline, *requirements]
+    return subprocess.run(command, capture_output=True).returncode == 0
 
 
 def create_venv() -> None:
@@ -57,24 +53,26 @@ def create_venv() -> None:
 def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit(f"torch_ops needs Python 3.10 or later, got {sys.version.split()[0]}.")
-    python, requirements = Path(sys.executable), sys.argv[1:]
-    origin = VENV / "made-from"
+    requirements, origin = requirements_for(sys.argv[1:]), VENV / "made-from"
     # Once there is a .venv it stays in use, or the build would flip between two Pythons.
-    if origin.exists() and origin.read_text() == sys.prefix:
-        python = VENV / "bin/python"
-    elif missing(python, requirements) and Path(sys.prefix) != VENV:
+    is_ours = Path(sys.prefix) == VENV or (origin.exists() and origin.read_text() == sys.prefix)
+    if not is_ours:
+        if has_all(Path(sys.executable), requirements):
+            print(sys.executable)
+            return
         if VENV.exists() and not origin.exists() and any(VENV.iterdir()):
             sys.exit(f"{VENV} was not made by this script. Activate it or remove it.")
+        print(f"Installing what this Python lacks into {VENV}", file=sys.stderr)
         try:
             create_venv()
         except BaseException:
             shutil.rmtree(VENV, ignore_errors=True)  # Half of one would pass for someone else's.
             raise
-        python = VENV / "bin/python"
-    if absent := missing(python, requirements):
-        print(f"Installing {' '.join(absent)} into {VENV}", file=sys.stderr)
-        if subprocess.call([python, "-m", "pip", "install", "-q", *absent], stdout=sys.stderr):
-            sys.exit(f"Could not install {' '.join(absent)}.")
+    python = VENV / "bin/python"
+    # Byte-compiling all of PyTorch takes longer than unpacking it.
+    install = ["install", "-q", "--no-compile", "--disable-pip-version-check", *requirements]
+    if subprocess.call([python, "-m", "pip", *install], stdout=sys.stderr):
+        sys.exit(f"pip could not install the requirements into {VENV}.")
     print(python)
 
 

@@ -11,9 +11,10 @@ os.environ["TORCH_OPS_CACHE_DIR"] = _CACHE.name
 import torch  # noqa: E402
 
 import torch_ops._build_info as build  # noqa: E402
-from torch_ops import _C, _tuning_cache  # noqa: E402
+from torch_ops import _C  # noqa: E402
+from torch_ops.tuning import _cache  # noqa: E402
 
-pytest.register_assert_rewrite("tests.oracle")
+pytest.register_assert_rewrite("tests.support.oracle")
 
 
 def pytest_addoption(parser):
@@ -88,6 +89,6 @@ def cache_directory(tmp_path):
     """An empty tuning cache, for this process and its children."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCH_OPS_CACHE_DIR", str(tmp_path))
-        _tuning_cache.activate_cache()
+        _cache.activate_cache()
         yield tmp_path
-    _tuning_cache.activate_cache()
+    _cache.activate_cache()

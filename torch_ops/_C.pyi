@@ -7,13 +7,14 @@ from numpy.typing import NDArray
 class UnsupportedError(RuntimeError): ...
 class OutOfMemoryError(RuntimeError): ...
 
-class KernelConfig:
-    max_rows: int
-    gated: bool
+class KernelRow:
+    max_features: int
     max_tokens: int
     blocks_per_sm: int
+    is_gated: bool
+    has_siblings: bool
 
-KERNEL_CONFIGS: list[KernelConfig]
+KERNELS: list[KernelRow]
 
 class DType:
     __members__: ClassVar[dict[str, DType]]

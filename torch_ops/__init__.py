@@ -2,7 +2,7 @@
 
 __version__ = "0.1.0"
 
-from torch_ops import _compatibility  # noqa: F401  (it must come before the native modules)
+from torch_ops import _loading  # noqa: F401  (it must come before the native modules)
 
 # isort: split
 from torch_ops import _integration, cuda, jit, nn, numpy, sparse, tuning  # noqa: F401

@@ -11,8 +11,8 @@ import torch_ops
 import torch_ops._build_info as build
 from torch_ops import _C, _ops
 from torch_ops._cache_directory import cache_directory
-from torch_ops._tuner import tunable_dtype
-from torch_ops._tuning_cache import Gpu, active_entries, expired_entries
+from torch_ops.tuning._cache import Gpu, active_entries, expired_entries
+from torch_ops.tuning._tuner import tunable_dtype
 
 
 def weight_shape(text: str) -> tuple[int, int]:

@@ -34,24 +34,10 @@ _OfLinear = Callable[
 _OfGated = Callable[[Tensor, Tensor, Tensor, str | None, bool, str | None], _Result]
 _OfMulti = Callable[[Tensor, Sequence[Tensor], Sequence[_Optional], bool, str | None], _Result]
 
-try_linear: _OfLinear[Tensor | None]
-try_linear_out: Callable[
-    [Tensor, Tensor, Tensor, _Optional, str | None, _Optional, dtype | None, bool, str | None],
-    Tensor | None,
-]
-try_gated_linear: _OfGated[Tensor | None]
+# Every operator has a fast path, `try_<name>`, which takes its schema's arguments by position.
+def __getattr__(name: str) -> Callable[..., Tensor | None]: ...
+
 try_linear_multi: _OfMulti[list[Tensor] | None]
-try_gemm: Callable[[Tensor, Tensor, _Optional, float, float], Tensor | None]
-try_gemm_out: Callable[[Tensor, Tensor, Tensor, _Optional, float, float], Tensor | None]
-try_scale: Callable[[Tensor, float | Tensor], Tensor | None]
-try_scale_: Callable[[Tensor, float | Tensor], Tensor | None]
-try_saxpy: Callable[[Tensor, float | Tensor, Tensor], Tensor | None]
-try_saxpy_: Callable[[Tensor, float | Tensor, Tensor], Tensor | None]
-try_dot: Callable[[Tensor, Tensor, dtype | None], Tensor | None]
-try_spmv: Callable[..., Tensor | None]
-try_spmm: Callable[..., Tensor | None]
-try_spmv_out: Callable[..., Tensor | None]
-try_spmm_out: Callable[..., Tensor | None]
 
 def check_storage(op: str, name: str, tensor: Tensor, /) -> None: ...
 def analyse_csr(

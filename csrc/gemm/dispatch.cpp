@@ -2,7 +2,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "gemm/cublaslt_launcher.h"
+#include "gemm/cublaslt/launcher.h"
 #include "gemm/sm90/launcher.h"
 #include "torch_ops/core/error.h"
 #include "torch_ops/gemm.h"
@@ -42,8 +42,8 @@ PreparedLinear prepare_choice(const Request& request, PlanChoice choice) {
 
 PreparedLinear prepare(const Request& request, const TunedPlans& tuned) {
   if (request.plan) return prepare_choice(request, {*request.plan, "it was asked for"});
-  const bool is_lone = request.group.layers().size() == 1;
-  if (const Plan* plan = is_lone ? tuned.find(request.group.first(), *request.device) : nullptr) {
+  const bool is_single = request.group.layers().size() == 1;
+  if (const Plan* plan = is_single ? tuned.find(request.group.first(), *request.device) : nullptr) {
     try {
       return prepare_choice(request, {*plan, "the tuning cache names it"});
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): not for these options, so plan anew.

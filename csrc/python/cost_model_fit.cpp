@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "python/bindings.h"
-#include "torch_ops/core/cost_model.h"
 #include "torch_ops/core/error.h"
+#include "torch_ops/core/gemm/sm90/cost_model.h"
 
 namespace torch_ops {
 namespace {
@@ -23,7 +23,7 @@ class CostModelFit {
     for (const auto& [m, n, k, name] : trials) {
       const LinearProblem problem = LinearProblem::contiguous(m, n, k, DType::kBFloat16);
       const Sm90Plan plan = std::get<Sm90Plan>(parse_plan(name));
-      if (const char* why = sm90::lay_out(problem, device_, plan, geometries_.emplace_back())) {
+      if (const char* why = sm90::lay_out(problem, device_, plan, shapes_.emplace_back())) {
         fail(name, ": ", why);
       }
     }
@@ -32,16 +32,16 @@ class CostModelFit {
   [[nodiscard]] std::vector<double> estimates_us(const Constants& constants) const {
     const auto model = std::bit_cast<sm90::CostModel>(constants);
     std::vector<double> estimates;
-    estimates.reserve(geometries_.size());
-    for (const sm90::Geometry& geometry : geometries_) {
-      estimates.push_back(model.estimate_us(device_, geometry));
+    estimates.reserve(shapes_.size());
+    for (const sm90::LaunchShape& shape : shapes_) {
+      estimates.push_back(model.estimate_us(device_, shape));
     }
     return estimates;
   }
 
  private:
   DeviceDescription device_;
-  std::vector<sm90::Geometry> geometries_;
+  std::vector<sm90::LaunchShape> shapes_;
 };
 
 }  // namespace

@@ -5,9 +5,9 @@
 #include "python/bindings.h"
 #include "torch_ops/core/device_description.h"
 #include "torch_ops/core/error.h"
-#include "torch_ops/core/planner.h"
-#include "torch_ops/core/sm90_config.h"
-#include "torch_ops/core/tuned_plans.h"
+#include "torch_ops/core/gemm/planner.h"
+#include "torch_ops/core/gemm/sm90/kernel_table.h"
+#include "torch_ops/core/gemm/tuned_plans.h"
 #ifdef TORCH_OPS_WITH_CUDA
 #include "torch_ops/gemm.h"
 #endif
@@ -20,12 +20,20 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception<UnsupportedError>(module, "UnsupportedError", PyExc_RuntimeError);
   py::register_local_exception<OutOfMemoryError>(module, "OutOfMemoryError", PyExc_RuntimeError);
 
-  py::class_<sm90::KernelConfig>(module, "KernelConfig")
-      .def_property_readonly("max_rows", &sm90::KernelConfig::max_rows)
-      .def_readonly("gated", &sm90::KernelConfig::gated)
-      .def_readonly("max_tokens", &sm90::KernelConfig::max_tokens)
-      .def_readonly("blocks_per_sm", &sm90::KernelConfig::blocks_per_sm);
-  module.attr("KERNEL_CONFIGS") = py::cast(sm90::kKernelConfigs, py::return_value_policy::copy);
+  using sm90::KernelRow;
+  py::class_<KernelRow>(module, "KernelRow")
+      .def_property_readonly("max_features", &KernelRow::max_features)
+      .def_property_readonly("max_tokens",
+                             [](const KernelRow& row) { return row.budget.max_tokens; })
+      .def_property_readonly("blocks_per_sm",
+                             [](const KernelRow& row) { return row.budget.blocks_per_sm; })
+      .def_property_readonly(
+          "is_gated",
+          [](const KernelRow& row) { return row.epilogue == sm90::EpilogueKind::kGated; })
+      .def_property_readonly("has_siblings", [](const KernelRow& row) {
+        return row.scheduler == sm90::SchedulerKind::kSiblings;
+      });
+  module.attr("KERNELS") = py::cast(sm90::kKernels, py::return_value_policy::copy);
 
   py::class_<DeviceDescription>(module, "DeviceDescription")
       .def_readonly("name", &DeviceDescription::name)

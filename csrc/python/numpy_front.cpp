@@ -5,8 +5,8 @@
 #include <string>
 
 #include "python/bindings.h"
+#include "torch_ops/core/blas1/host_vectors.h"
 #include "torch_ops/core/error.h"
-#include "torch_ops/core/host_vectors.h"
 #ifdef TORCH_OPS_WITH_CUDA
 #include "torch_ops/blas1.h"
 #include "torch_ops/runtime/context.h"

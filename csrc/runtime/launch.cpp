@@ -24,24 +24,19 @@ bool can_wait_for_previous_kernel(const void* kernel) {
   return by_device[device] = attributes.ptxVersion >= 90;
 }
 
-}  // namespace
-
-std::size_t allow_all_shared_memory_untyped(const void* kernel) {
-  const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-        "allow a kernel more shared memory");
-  return bytes;
-}
-
-void launch_early_untyped(const void* kernel, const Grid& grid, cudaStream_t stream,
-                          void** arguments) {
+void launch(const void* kernel, const Grid& grid, bool starts_early, int cluster_blocks,
+            cudaStream_t stream, void** arguments) {
   require(grid.blocks <= std::numeric_limits<int>::max(), "a grid cannot have ", grid.blocks,
           " blocks");
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<cudaLaunchAttribute, 3> attributes{};
   unsigned count = 0;
-  if (can_wait_for_previous_kernel(kernel)) {
+  if (starts_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
   }
   if (grid.shared_percent >= 0) {
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
@@ -54,6 +49,25 @@ void launch_early_untyped(const void* kernel, const Grid& grid, cudaStream_t str
                                   .attrs = attributes.data(),
                                   .numAttrs = count};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+}
+
+}  // namespace
+
+std::size_t allow_all_shared_memory_untyped(const void* kernel) {
+  const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "allow a kernel more shared memory");
+  return bytes;
+}
+
+void launch_early_untyped(const void* kernel, const Grid& grid, cudaStream_t stream,
+                          void** arguments) {
+  launch(kernel, grid, can_wait_for_previous_kernel(kernel), 1, stream, arguments);
+}
+
+void launch_clusters_early(const void* kernel, const Grid& grid, int cluster_blocks,
+                           cudaStream_t stream, void** arguments) {
+  launch(kernel, grid, /*starts_early=*/true, cluster_blocks, stream, arguments);
 }
 
 }  // namespace torch_ops::runtime

@@ -10,9 +10,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "torch_ops/core/blas1/host_vectors.h"
 #include "torch_ops/core/dtype.h"
 #include "torch_ops/core/element_loop.h"
-#include "torch_ops/core/host_vectors.h"
 
 namespace torch_ops {
 

@@ -15,22 +15,15 @@
 
 #include "torch_ops/core/device_description.h"
 #include "torch_ops/core/error.h"
-#include "torch_ops/core/gemm_problem.h"
-#include "torch_ops/core/linear_group.h"
-#include "torch_ops/core/plan.h"
-#include "torch_ops/core/planner.h"
-#include "torch_ops/core/tuned_plans.h"
+#include "torch_ops/core/gemm/gemm_problem.h"
+#include "torch_ops/core/gemm/linear_group.h"
+#include "torch_ops/core/gemm/linear_pointers.h"
+#include "torch_ops/core/gemm/plan.h"
+#include "torch_ops/core/gemm/planner.h"
+#include "torch_ops/core/gemm/tuned_plans.h"
+#include "torch_ops/runtime/device_query.h"
 
 namespace torch_ops {
-
-// They must be aligned as the problem says. `out` may be `residual`, and overlaps nothing else.
-struct LinearPointers {
-  const void* x = nullptr;
-  const void* weight = nullptr;
-  const void* bias = nullptr;
-  const void* residual = nullptr;
-  void* out = nullptr;
-};
 
 // One layer or group under one plan, with all the work done that does not need the addresses.
 class LinearLauncher {
@@ -40,8 +33,8 @@ class LinearLauncher {
   // The workspace is aligned to 256 bytes and need not be initialised.
   virtual void launch(const LinearPointers& pointers, void* workspace,
                       cudaStream_t stream) const = 0;
-  // Takes each layer's pointers, in the group's order and all with the same x. A gate's partner
-  // has no `out`.
+  // Takes each layer's pointers, in the group's order and all with the same x. A gated layer's
+  // second, the up weight's, have no `out`.
   virtual void launch_group(std::span<const LinearPointers> layers, void* workspace,
                             cudaStream_t stream) const {
     require(layers.size() == 1, "expected the pointers of 1 layer, got ", layers.size());
@@ -62,7 +55,7 @@ std::shared_ptr<const PreparedLinear> prepare_linear(const LinearGroup& group, c
 // Our plans, the most promising first, then cuBLASLt's own choice and its other candidates.
 std::vector<Plan> linear_plans(const LinearGroup& group, cudaStream_t stream);
 
-// The same for a lone layer, which may then be written in braces.
+// The same for a single layer, which may then be written in braces.
 inline std::shared_ptr<const PreparedLinear> prepare_linear(const LinearProblem& layer,
                                                             cudaStream_t stream,
                                                             const std::optional<Plan>& plan = {}) {
@@ -72,7 +65,7 @@ inline std::vector<Plan> linear_plans(const LinearProblem& layer, cudaStream_t s
   return linear_plans(LinearGroup(layer), stream);
 }
 
-// From now on these go before the planner's choice for lone layers, where they can run.
+// From now on these go before the planner's choice for single layers, where they can run.
 void use_tuned_plans(std::vector<TunedPlan> plans);
 
 // One general product on cuBLASLt, in the same way.
@@ -90,9 +83,6 @@ bool can_run_gemm(const GemmProblem& problem);
 
 // Cached. Throws unless can_run_gemm.
 std::shared_ptr<const GemmLauncher> prepare_gemm(const GemmProblem& problem, cudaStream_t stream);
-
-// The SMs that the stream may use. The reference stays valid.
-const DeviceDescription& describe_device(cudaStream_t stream);
 
 std::size_t cublaslt_version();
 

@@ -10,7 +10,7 @@
 #include <memory>
 
 #include "torch_ops/core/dtype.h"
-#include "torch_ops/core/sparse_pattern.h"
+#include "torch_ops/core/sparse/pattern.h"
 
 namespace torch_ops::sparse {
 

@@ -1,4 +1,4 @@
-#include "torch_ops/core/cublaslt_split_k.h"
+#include "torch_ops/core/gemm/cublaslt_split_k.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "torch_ops/core/plan.h"
+#include "torch_ops/core/gemm/plan.h"
 
 #include <gtest/gtest.h>
 

@@ -1,11 +1,11 @@
-#include "torch_ops/core/planner.h"
+#include "torch_ops/core/gemm/planner.h"
 
 #include <gtest/gtest.h>
 
 #include "devices.h"
 #include "torch_ops/core/error.h"
-#include "torch_ops/core/sm90_geometry.h"
-#include "torch_ops/core/tuned_plans.h"
+#include "torch_ops/core/gemm/sm90/launch_shape.h"
+#include "torch_ops/core/gemm/tuned_plans.h"
 
 namespace torch_ops {
 namespace {
@@ -18,21 +18,49 @@ bool picks_cublaslt(const LinearProblem& problem, const DeviceDescription& devic
   return std::holds_alternative<CublasLtPlan>(choose_plan(problem, device).plan);
 }
 
-sm90::Geometry chosen_geometry(const LinearProblem& problem,
+sm90::LaunchShape chosen_shape(const LinearProblem& problem,
                                const DeviceDescription& device = h100()) {
-  sm90::Geometry geometry{};
+  sm90::LaunchShape shape{};
   const Sm90Plan plan = std::get<Sm90Plan>(choose_plan(problem, device).plan);
-  EXPECT_EQ(sm90::lay_out(problem, device, plan, geometry), nullptr);
-  return geometry;
+  EXPECT_EQ(sm90::lay_out(problem, device, plan, shape), nullptr);
+  return shape;
 }
 
 TEST(Planner, FillsTheGpuInOneWaveAtDecodeSizes) {
   for (int m = 1; m <= 128; ++m) {
-    const TileScheduler tiles = chosen_geometry(bf16(m, 6144, 4096)).tiles;
-    EXPECT_GE(tiles.patches() * tiles.cluster.blocks(), 120) << m;
-    EXPECT_LE(tiles.patches(), h100().resident_clusters.at(tiles.cluster.blocks())) << m;
-    EXPECT_EQ(tiles.token_patches, 1) << "the weight must be read once, M = " << m;
+    const sm90::TileGrid grid = chosen_shape(bf16(m, 6144, 4096)).grid;
+    EXPECT_GE(grid.cluster_tile_count() * grid.cluster.blocks(), 120) << m;
+    EXPECT_LE(grid.cluster_tile_count(), h100().resident_clusters.at(grid.cluster.blocks())) << m;
+    EXPECT_EQ(grid.cluster_tiles.tokens, 1) << "the weight must be read once, M = " << m;
   }
+}
+
+TEST(Planner, RefusesAWeightFormatThatNoKernelTakes) {
+  for (const WeightFormat format : {WeightFormat{.code_bits = 4}, WeightFormat{.scale_group = 128},
+                                    WeightFormat{static_cast<WeightEncoding>(99)}}) {
+    LinearProblem problem = bf16(16, 4096, 4096);
+    problem.weight_format = format;
+    for (const DeviceDescription& device : {h100(), a100()}) {
+      EXPECT_THROW(choose_plan(problem, device), Error);
+      EXPECT_NE(plan_obstacle(problem, device, CublasLtPlan{}), nullptr);
+      EXPECT_NE(plan_obstacle(problem, device, Sm90Plan{64, 16, 64, {}}), nullptr);
+    }
+  }
+}
+
+TEST(WeightFormat, CountsCodesAndScales) {
+  EXPECT_EQ(WeightFormat{}.bytes_for(100, DType::kFloat32), 400);
+  const WeightFormat grouped{.code_bits = 4, .scale_group = 128};
+  EXPECT_EQ(grouped.bytes_for(129, DType::kBFloat16), 65 + 2 * WeightFormat::kGroupScaleBytes);
+  EXPECT_THROW(size_bytes(static_cast<DType>(99)), Error);
+}
+
+TEST(WeightFormat, IsPartOfTheTuningKey) {
+  const TunedPlans tuned({{"H100", 132, DType::kBFloat16, 64, 64, 1, 8, CublasLtPlan{}}});
+  LinearProblem problem = bf16(4, 64, 64);
+  EXPECT_NE(tuned.find(problem, h100()), nullptr);
+  problem.weight_format.code_bits = 4;
+  EXPECT_EQ(tuned.find(problem, h100()), nullptr);
 }
 
 TEST(Planner, GivesAGroupOneLaunchAtEveryM) {
@@ -46,16 +74,16 @@ TEST(Planner, GivesAGroupOneLaunchAtEveryM) {
   }
 }
 
-TEST(Planner, GivesEveryConsumerOfAGatedTileRows) {
+TEST(Planner, GivesEveryConsumerOfAGatedTileFeatures) {
   for (const auto& [n, k] : {std::pair{14336, 4096}, {11008, 4096}, {3584, 8192}}) {
     for (int m = 256; m <= 1024; m += 8) {
       const LinearProblem gate = bf16(m, n, k);
       const LinearGroup group = LinearGroup::gated(gate, gate.weight);
-      sm90::Geometry geometry{};
+      sm90::LaunchShape shape{};
       const Sm90Plan plan = std::get<Sm90Plan>(choose_plan(group, h100()).plan);
-      ASSERT_EQ(sm90::lay_out(group, h100(), plan, geometry), nullptr);
-      const int consumers = sm90::kKernelConfigs.at(geometry.config).consumers;
-      EXPECT_GT(geometry.tiles.tile_rows, (consumers - 1) * sm90::kSlabRows) << m << " x " << n;
+      ASSERT_EQ(sm90::lay_out(group, h100(), plan, shape), nullptr);
+      const int consumers = sm90::kKernels.at(shape.kernel).budget.consumers;
+      EXPECT_GT(shape.grid.tile.features, (consumers - 1) * sm90::kMmaFeatures) << m << " x " << n;
     }
   }
 }
@@ -95,18 +123,18 @@ TEST(LinearGroup, RefusesLayersThatCannotShareALaunch) {
 
 TEST(Planner, SplitsKForARouterUnlessItMustBeBatchInvariant) {
   LinearProblem router = bf16(16, 256, 7168);
-  EXPECT_GT(chosen_geometry(router).tiles.cluster.split_k, 1);
+  EXPECT_GT(chosen_shape(router).grid.cluster.split_k, 1);
   router.batch_invariant = true;
   for (router.m = 1; router.m < 20000; router.m += 1 + router.m / 3) {
-    EXPECT_EQ(chosen_geometry(router).tiles.cluster.split_k, 1);
+    EXPECT_EQ(chosen_shape(router).grid.cluster.split_k, 1);
   }
 }
 
 TEST(Planner, KeepsAPersistentGridWithinAPartition) {
   LinearProblem problem = bf16(4096, 4096, 4096);
   problem.batch_invariant = true;
-  const sm90::Geometry geometry = chosen_geometry(problem, h100_partition());
-  EXPECT_EQ(geometry.clusters * geometry.tiles.cluster.blocks(), 16);
+  const sm90::LaunchShape shape = chosen_shape(problem, h100_partition());
+  EXPECT_EQ(shape.clusters * shape.grid.cluster.blocks(), 16);
 }
 
 TEST(Planner, LeavesToCublasLtWhatTheKernelCannotDo) {
@@ -141,8 +169,8 @@ TEST(Planner, NeverDropsBatchInvariance) {
 
 TEST(Planner, NeedsNoWorkspaceForAlignedInputsOfAnyN) {
   for (const std::int64_t n : {8, 4099, 50257}) {
-    const sm90::Geometry geometry = chosen_geometry(bf16(16, n, 768));
-    EXPECT_EQ(geometry.repacked_x_bytes + geometry.repacked_weight_bytes, 0);
+    const sm90::LaunchShape shape = chosen_shape(bf16(16, n, 768));
+    EXPECT_EQ(shape.repacked_x_bytes + shape.repacked_weight_bytes, 0);
   }
 }
 

@@ -1,10 +1,10 @@
-#include "torch_ops/core/sparse_pattern.h"
-
 #include <gtest/gtest.h>
 
 #include <array>
 #include <random>
 #include <vector>
+
+#include "torch_ops/core/sparse/pattern.h"
 
 namespace torch_ops::sparse {
 namespace {

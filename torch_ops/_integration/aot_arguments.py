@@ -10,7 +10,7 @@ from torch_ops._integration.schema import LINEAR, LINEAR_MULTI, LINEAR_OUT, Op, 
 _ours = torch.ops.torch_ops
 _FLOAT32_FORMS: dict[Op, Op] = {
     LINEAR: _ours._linear_float32.default,
-    LINEAR_OUT: _ours._linear_out_float32.default,
+    LINEAR_OUT: _ours._linear_float32_out.default,
     _ours.dot.default: _ours._dot_float32.default,
 }
 
@@ -41,15 +41,12 @@ def _spell_out_biases(node: Node) -> None:
 
 
 def _without_dtype(op: Op, arguments: dict[str, Any]) -> Op | None:
-    """A dtype would arrive as another. Takes it out, and returns the operator for what is left."""
+    """A dtype would arrive as another. Sets it to None, and returns the operator to use then."""
     dtype = arguments.get("out_dtype")
     if dtype is None:
         return None
-    if dtype is arguments["x"].meta["val"].dtype:
-        arguments["out_dtype"] = None
-        return op
-    del arguments["out_dtype"]
-    return _FLOAT32_FORMS[op]
+    arguments["out_dtype"] = None
+    return op if dtype is arguments["x"].meta["val"].dtype else _FLOAT32_FORMS[op]
 
 
 def _replace_arguments(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

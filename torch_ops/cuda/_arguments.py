@@ -59,5 +59,6 @@ def plain_data(feature: str, name: str, tensor: Tensor) -> Tensor:
 
 
 def stream_on(device: torch.device) -> int:
+    # As Inductor's code does. torch.cuda.current_stream builds a Stream object for every call.
     stream: int = torch._C._cuda_getCurrentRawStream(device.index)
     return stream

@@ -4,21 +4,17 @@ Files appear whole, by a rename, and all writers of one key write the same. So n
 and a file that fails its checksum is just compiled again.
 """
 
-import contextlib
 import hashlib
 import json
-import os
-import time
-import uuid
 import warnings
 from pathlib import Path
 from typing import Any
 
+from torch_ops._atomic_write import draft_of
 from torch_ops._cache_directory import cache_directory
 
 # Part of every key, so that no release opens or overwrites another format's files.
 FORMAT_VERSION = 1
-_ABANDONED_AFTER_S = 3600
 
 _unwritable: set[Path] = set()
 
@@ -46,22 +42,12 @@ def load(path: Path) -> tuple[Any, bytes] | None:
 
 def store(path: Path, description: object, cubin: bytes) -> None:
     body = json.dumps(description).encode() + b"\n" + cubin
-    drafts = path.parent / "drafts"
-    draft = drafts / uuid.uuid4().hex
     try:
-        drafts.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_checksum(path, body) + body)
-        draft.replace(path)
+        with draft_of(path) as draft:
+            draft.write_bytes(_checksum(path, body) + body)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        if drafts not in _unwritable:
-            _unwritable.add(drafts)
+        if path.parent not in _unwritable:
+            _unwritable.add(path.parent)
             warnings.warn(
                 f"torch_ops: compiled kernels are not being cached: {error}", stacklevel=2
             )
-        return
-    with contextlib.suppress(OSError):  # What killed writers have left.
-        for entry in os.scandir(drafts):
-            if entry.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
-                os.unlink(entry)

@@ -2,83 +2,131 @@
 //
 //   producers --TMA--> [ ring of stages ] --wgmma--> consumers --(split-K)--> epilogue
 //
-// The weight takes wgmma's fixed 64-row side and the tokens its free side, so a batch of 8 costs
-// the tensor cores a batch of 8. Sibling layers only add tiles, and a gated layer's tile has the
-// same rows of two weights.
+// The weight takes wgmma's fixed side of 64 and the tokens its free side, so a batch of 8 costs
+// the tensor cores a batch of 8. parts.cuh says what each template argument provides.
 #pragma once
 
-#include "gemm/sm90/block.cuh"
-#include "gemm/sm90/epilogue.cuh"
 #include "gemm/sm90/mainloop.cuh"
+#include "gemm/sm90/parts.cuh"
 #include "gemm/sm90/producer.cuh"
 #include "gemm/sm90/split_k.cuh"
-#include "gemm/sm90/unaligned_producer.cuh"
 
 namespace torch_ops::sm90 {
 
-template <class V>
-__device__ __forceinline__ void run_consumer(const Block& block, int warp) {
-  const TileScheduler& tiles = block.params.tiles;
-  Mainloop<V> mainloop(block, warp / 4);
-  const Epilogue<V> epilogue(block, warp);
-  Accumulator<V> sums;
-  for (int patch = cluster::index(); patch < tiles.patches(); patch += cluster::count()) {
-    Tile tile = block.tile(patch);
-    wait_for_previous_kernel();
-    if constexpr (!V::kIsGated) epilogue.prepare(tile);
-    mainloop.multiply(sums, tile.tokens);
-    const int last_slot = mainloop.last_slot();
-    // After the last tile nothing refills the slot, so the epilogue can use it even so.
-    const bool is_last = patch + cluster::count() >= tiles.patches();
-    if (block.params.shared.borrowed_tokens == 0 || is_last) mainloop.release_last_slot();
-    if (tiles.cluster.split_k > 1) tile = reduce_across_splits<V>(block, warp, tile, sums);
-    epilogue.store(tile, sums, last_slot);
-    __syncwarp();
+// What threads read comes first, since each 64 bytes are a miss in the constant cache.
+template <class Config, class WeightPath, class Scheduler, class Epilogue>
+struct KernelParams {
+  TileGrid grid;
+  StorageLayout storage;
+  bool evict_x_first;
+  typename Scheduler::Params scheduler;
+  typename Epilogue::Params epilogue;
+  typename WeightPath::Params weights;
+
+  OperandMaps x_maps;
+  typename WeightPath::Maps weight_maps;
+  typename Epilogue::Maps epilogue_maps;
+
+  static KernelParams of(Launch& launch) {
+    const LinearProblem& problem = launch.group.first();
+    KernelParams params{launch.shape.grid, launch.shape.storage, launch.evicts_x_first(),
+                        Scheduler::describe(launch)};
+    Epilogue::describe(launch, params.epilogue, params.epilogue_maps);
+    WeightPath::describe(launch, params.weights, params.weight_maps);
+    params.x_maps = launch.map_dense_operand(launch.pointers.front().x, problem.x, problem.m,
+                                             params.grid.tile.tokens);
+    return params;
   }
-  epilogue.finish();
+};
+
+// x has a warp of its own, since issuing a load takes a warp about as long as a small k-tile takes
+// the tensor cores.
+template <class Scheduler, class Epilogue>
+__device__ __forceinline__ void produce_x(const Block& block, const OperandMaps& maps,
+                                          bool evict_first, const Scheduler& scheduler,
+                                          const Epilogue& epilogue) {
+  with_tma_producer(block, block.x_peer_bit(), evict_first, [&](auto producer) {
+    scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
+      tile.first_token = warp_uniform(tile.first_token);
+      tile.tokens = warp_uniform(tile.tokens);
+      const CUtensorMap& map = maps.choose(tile.tokens < block.grid.tile.tokens);
+      producer.load_tile(tile.tokens * kSwizzleRowBytes, [&](KTile k_tile, int k, auto copy) {
+        copy(k_tile.x(), map, k * kTileK, tile.first_token);
+      });
+      epilogue.prefetch_after_loads(tile);
+    });
+    // The block must not exit while its peers can still arrive on its barriers.
+    if (block.grid.cluster.multicast_blocks() > 1) producer.drain();
+  });
 }
 
-// What the register file has left for the producers' warpgroup.
-template <class V>
-inline constexpr int kProducerRegisters =
-    V::kLaunchRegisters * (V::kConsumers + 1) - V::kConsumers * V::kConsumerRegisters;
+template <class Config, class WeightPath, class Scheduler, class Epilogue>
+__device__ __forceinline__ void consume(const Block& block, int warp, WeightPath& weights,
+                                        const Scheduler& scheduler, const Epilogue& epilogue) {
+  Mainloop<Config, WeightPath> mainloop(block, weights, warp / 4);
+  typename Config::Accumulators sums;
+  // nvcc would call so long a lambda, and pass the sums through local memory.
+  scheduler.for_each_tile([&](WorkTile tile, bool is_last) __attribute__((always_inline)) {
+    wait_for_previous_kernel();
+    epilogue.prefetch_before_mainloop(tile);
+    mainloop.multiply(sums, tile);
+    const int last_slot = mainloop.held_slot();
+    // After the last tile nothing refills the stage, so the epilogue can borrow it though released.
+    if (block.storage.layout().staging.borrowed_tokens == 0 || is_last) {
+      mainloop.release_held_stage();
+    }
+    if (block.grid.cluster.split_k > 1) {
+      tile = reduce_across_splits<Config>(block, warp, tile, sums);
+    }
+    epilogue.store(tile, sums, last_slot);
+    __syncwarp();
+  });
+  tma::wait_for_store_reads<0>();  // Shared memory must outlive the stores that read it.
+}
 
-// After the consumers' warps come x's producer and then the weight's.
-template <class V>
-__global__ __maxnreg__(V::kLaunchRegisters) void linear_kernel(
-    const __grid_constant__ Params<V::kLayers> params) {
-  extern __shared__ __align__(1024) unsigned char shared[];
-  const Block block{params, params.x, params.layers, shared_address(shared), V::kHasSiblings};
-  const ClusterShape shape = params.tiles.cluster;
+// The consumers' warps come first, then x's producer, then the weight's.
+template <class Config, class WeightPath, class Scheduler, class Epilogue>
+__global__ __maxnreg__(Config::kLaunchRegisters) void linear_kernel(
+    const __grid_constant__ KernelParams<Config, WeightPath, Scheduler, Epilogue> params) {
+  constexpr int kXWarp = Config::kConsumerThreads / kWarpThreads;
+  constexpr int kFirstWeightWarp = kXWarp + 1;
+  extern __shared__ __align__(kSwizzleAlignmentBytes) unsigned char shared[];
   const int warp = warp_uniform(threadIdx.x / kWarpThreads);
-  constexpr int kConsumerWarps = V::kConsumerThreads / kWarpThreads;
-  const int producer = warp - kConsumerWarps;
+  const Block block{params.grid, {shared, params.storage}};
+  const Scheduler scheduler(block, params.scheduler);
+  const Epilogue epilogue(block, params.epilogue, params.epilogue_maps, warp);
+  WeightPath weights(block, params.weights, params.weight_maps);
+  const ClusterShape shape = block.grid.cluster;
 
-  if (producer == 0) {
-    prefetch_descriptors<V>(block);
-  } else if (producer == 1) {
-    prefetch_first_weights<V>(block);
+  if (warp == kXWarp) {
+    const WorkTile tile = scheduler.first_tile();
+    if (tile.features > 0 && tile.tokens > 0 && elect_one_lane()) {
+      weights.prefetch_descriptors(tile);
+      tma::prefetch_descriptor(params.x_maps.choose(tile.tokens < block.grid.tile.tokens));
+    }
+  } else if (warp == kFirstWeightWarp) {
+    weights.prefetch_to_l2(scheduler.first_tile());
   } else if (warp == 0 && elect_one_lane()) {
-    // Every lane of a copying warp reports for itself.
-    const int fillers = block.copies_weight<V>() ? 1 + kWarpThreads : kProducerWarps;
-    block.ring().initialize(params.shared.stages, fillers, kConsumerWarps * shape.group_blocks());
-    mbarrier::initialize(block.inbox_barrier(), 1);
+    block.storage.stage_barriers().initialize(params.storage.ring.stages,
+                                              /*fillers=*/1 + weights.arrivals(),
+                                              /*releases=*/kXWarp * shape.multicast_blocks());
+    mbarrier::initialize(block.storage.partials_barrier(), 1);
     mbarrier::publish_initialization();
   }
   __syncthreads();
-  if (shape.blocks() > 1) cluster::meet();
+  if (shape.blocks() > 1) cluster::sync();
 
-  if (producer >= 0) {
-    if constexpr (V::kConsumerRegisters > 0) shrink_warpgroup_registers<kProducerRegisters<V>>();
-    if (producer > 0 && block.copies_weight<V>()) {
-      run_unaligned_producer<V>(block, producer - 1);
-    } else if (producer < kProducerWarps) {
-      run_producer<V>(block, /*is_weight=*/producer == 1);
+  if (warp >= kXWarp) {
+    if constexpr (Config::kMovesRegisters) shrink_warpgroup_registers<Config::kProducerRegisters>();
+    if (warp == kXWarp) {
+      produce_x(block, params.x_maps, params.evict_x_first, scheduler, epilogue);
+    } else {
+      weights.produce(scheduler, warp - kFirstWeightWarp);
     }
-    if (shape.split_k > 1) wait_until_inboxes_are_free(block);
+    if (shape.split_k > 1) wait_for_room_for_partials(block);
   } else {
-    if constexpr (V::kConsumerRegisters > 0) grow_warpgroup_registers<V::kConsumerRegisters>();
-    run_consumer<V>(block, warp);
+    if constexpr (Config::kMovesRegisters) grow_warpgroup_registers<Config::kConsumerRegisters>();
+    consume<Config>(block, warp, weights, scheduler, epilogue);
   }
 }
 

@@ -1,117 +1,103 @@
 // A consumer's pass over K.
 //
 // Every output element is summed in one order, 16 products at a time with K ascending, whatever
-// the tile. So without split-K a row's bits do not depend on the plan: batch invariance is this.
+// the tile. So without split-K a token's bits do not depend on the plan, which is all that batch
+// invariance takes.
 #pragma once
 
 #include "gemm/sm90/block.cuh"
+#include "gemm/sm90/config.cuh"
 #include "torch_ops/device/tma.cuh"
-#include "torch_ops/device/wgmma.cuh"
 
 namespace torch_ops::sm90 {
 
-template <class V>
+template <class Config, class WeightPath>
 class Mainloop {
- public:
-  __device__ __forceinline__ Mainloop(const Block& block, int consumer)
-      : block_(block),
-        consumer_(consumer),
-        boxes_(warp_uniform(block.boxes().count)),
-        has_peer_(lane() < block.params.tiles.cluster.group_blocks()),
-        peer_ring_(block.ring().in_block(block.group_rank() + (has_peer_ ? lane() : 0))) {}
+  using Accumulators = typename Config::Accumulators;
 
-  // The instruction is as wide as this tile's tokens: a ragged tile costs only what it holds, and
-  // one kernel serves every tile width.
-  template <int kFewest = 1, int kMost = V::kTokenGroups>
-  __device__ __forceinline__ void multiply(Accumulator<V>& sums, int tokens) {
-    if constexpr (kFewest == kMost) {
-      multiply_at_width<kMost * kTokenGroup>(sums);
-    } else if (constexpr int kMiddle = (kFewest + kMost) / 2; tokens <= kMiddle * kTokenGroup) {
-      multiply<kFewest, kMiddle>(sums, tokens);
-    } else {
-      multiply<kMiddle + 1, kMost>(sums, tokens);
-    }
+ public:
+  __device__ __forceinline__ Mainloop(const Block& block, WeightPath& weights, int consumer)
+      : storage_(block.storage),
+        weights_(weights),
+        consumer_(consumer),
+        k_tiles_(warp_uniform(block.k_range().count)),
+        has_peer_(lane() < block.grid.cluster.multicast_blocks()),
+        peer_barriers_(storage_.stage_barriers().in_block(block.first_multicast_rank() +
+                                                          (has_peer_ ? lane() : 0))) {}
+
+  // Afterwards the stage that was read last is still held. Unless it is released, the epilogue may
+  // write to it, and it goes back early in the next tile.
+  __device__ __forceinline__ void multiply(Accumulators& sums, WorkTile tile) {
+    find_width(sums, tile.tokens);
+    weights_.finish(sums, tile, consumer_);
   }
 
-  // The slot read last is still held after multiply(). Unless it is released here, the epilogue may
-  // use it, and it goes back early in the next tile.
-  __device__ __forceinline__ int last_slot() const { return held_slot_; }
+  __device__ __forceinline__ int held_slot() const { return held_slot_; }
 
-  __device__ __forceinline__ void release_last_slot() {
-    if (held_slot_ >= 0) release(held_slot_);
-    held_slot_ = -1;
+  // Each warp tells every block that fills this stage, with one lane for each.
+  __device__ __forceinline__ void release_held_stage() {
+    peer_barriers_.release_if(has_peer_, held_slot_);
+    held_slot_ = kNoSlot;
   }
 
  private:
-  template <int kWidth>
-  __device__ __forceinline__ void multiply_at_width(Accumulator<V>& sums) {
-    const SharedLayout& layout = block_.params.shared;
-    int box = 0;
+  static constexpr int kNoSlot = -1;
+
+  // A binary search for the wgmma that is as wide as the tile's tokens. A short last tile then
+  // costs only what it holds, and one kernel serves every width.
+  template <int kFewest = 1, int kMost = Config::kFragments>
+  __device__ __forceinline__ void find_width(Accumulators& sums, int tokens) {
+    constexpr int kMiddle = (kFewest + kMost) / 2;
+    if constexpr (kFewest == kMost) {
+      multiply_at_width<kMost * kFragmentTokens>(sums);
+    } else if (tokens <= kMiddle * kFragmentTokens) {
+      find_width<kFewest, kMiddle>(sums, tokens);
+    } else {
+      find_width<kMiddle + 1, kMost>(sums, tokens);
+    }
+  }
+
+  template <int kTokens>
+  __device__ __forceinline__ void multiply_at_width(Accumulators& sums) {
+    const RingLayout& ring = storage_.layout().ring;
+    int k = 0;
 #pragma unroll 1
     do {
-      block_.ring().wait_until_full(cursor_);
-      // wgmma reads through TMA's proxy, which does not see what threads copied without a fence.
-      if (block_.copies_weight<V>()) tma::publish_shared_writes();
-      wgmma::Descriptor pair(block_.stage(cursor_.slot));
-      const int stop = min(box + layout.stage_boxes, boxes_);
+      storage_.stage_barriers().wait_until_full(cursor_);
+      weights_.acquire_stage();
+      KTile k_tile = storage_.stage(cursor_.slot);
+      const int end = min(k + ring.k_tiles_per_stage, k_tiles_);
 #pragma unroll 1
       do {
-        multiply_box<kWidth>(sums, pair, box > 0);
-        pair = pair.plus_bytes(layout.box_pair_bytes);
+        weights_.template multiply<kTokens>(sums, k_tile, consumer_, k);
+        k_tile.advance();
         if (held_slot_ >= 0) {
-          // One group stays in flight, so only the previous slot is known to have been read.
+          // The newest wgmma group stays in flight. The ones that read the held stage are older.
           wgmma::wait<1>();
-          // A slot that the epilogue borrowed is the source of its last commit but one.
-          if (box == 0) tma::wait_for_store_reads<1>();
-          release(held_slot_);
-          held_slot_ = -1;
+          // If the previous tile's output borrowed that stage, the TMA store before the latest one
+          // may still be reading it.
+          if (k == 0) tma::wait_for_store_reads<1>();
+          release_held_stage();
         }
-      } while (++box < stop);
+      } while (++k < end);
       held_slot_ = cursor_.slot;
-      cursor_.advance(layout.stages);
-    } while (box < boxes_);
+      cursor_.advance(ring.stages);
+    } while (k < k_tiles_);
     wgmma::wait<0>();
 #pragma unroll
-    for (auto& slab : sums) wgmma::order_reads<kWidth>(slab);
-  }
-
-  // A slab that is not full also multiplies whatever lies behind it; those sums are never stored.
-  template <int kWidth>
-  __device__ __forceinline__ void multiply_box(Accumulator<V>& sums, wgmma::Descriptor pair,
-                                               bool accumulate) const {
-    constexpr int kSlabBytes = kSlabRows * kBoxRowBytes;
-    constexpr int kStepBytes = 32;
-    static_assert(V::kSlabs <= 2);
-    const wgmma::Descriptor weight = pair.plus_bytes(consumer_ * V::kOutputSlabs * kSlabBytes);
-    const int slab_to_slab = V::kIsGated ? block_.partner_offset() : kSlabBytes;
-    const wgmma::Descriptor slabs[] = {weight, weight.plus_bytes(slab_to_slab)};
-    const wgmma::Descriptor x = pair.plus_bytes(block_.params.shared.x_offset);
-    wgmma::begin_group();
-#pragma unroll
-    for (int step = 0; step < kBoxRowBytes; step += kStepBytes) {
-#pragma unroll
-      for (int slab = 0; slab < V::kSlabs; ++slab) {
-        wgmma::multiply<typename V::Element, kWidth>(sums[slab], slabs[slab].plus_bytes(step),
-                                                     x.plus_bytes(step), accumulate || step > 0);
-      }
-    }
-    wgmma::commit_group();
-  }
-
-  // Each warp tells every producer of its group, one lane for each.
-  __device__ __forceinline__ void release(int slot) const {
-    peer_ring_.release_if(has_peer_, slot);
+    for (auto& mma_tile : sums) wgmma::order_reads<kTokens>(mma_tile);
   }
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpThreads; }
 
-  const Block& block_;
+  const SharedStorage& storage_;
+  WeightPath& weights_;
   int consumer_;
-  int boxes_;
+  int k_tiles_;
   bool has_peer_;
-  BarrierRing peer_ring_;
+  BarrierRing peer_barriers_;
   RingCursor cursor_;
-  int held_slot_ = -1;
+  int held_slot_ = kNoSlot;
 };
 
 }  // namespace torch_ops::sm90

@@ -2,82 +2,86 @@
 #pragma once
 
 #include "gemm/sm90/block.cuh"
+#include "gemm/sm90/config.cuh"
 
 namespace torch_ops::sm90 {
 
-// An inbox that lies over the ring is free once its block has finished reading that. Cluster
-// barriers count every thread, so the producers' warps call this too.
-__device__ __forceinline__ void wait_until_inboxes_are_free(const Block& block) {
-  if (block.params.shared.inbox_offset == 0) cluster::meet();
+// Partial sums that overlay a block's ring have to wait until that block has read its last stage.
+// A cluster barrier counts every thread, so the producer warps call this too.
+__device__ __forceinline__ void wait_for_room_for_partials(const Block& block) {
+  if (block.storage.layout().partials.overlays_ring) cluster::sync();
 }
 
-// The blocks that hold partial sums of one tile divide its tokens. Each sends the others theirs,
-// in register layout, and adds up its own in the order of K. Returns the part of the tile that
-// `sums` now holds, from its first token group on.
-template <class V>
-__device__ __forceinline__ Tile reduce_across_splits(const Block& block, int warp, Tile tile,
-                                                     Accumulator<V>& sums) {
-  const ClusterShape shape = block.params.tiles.cluster;
-  const int split = block.place().split;
+// A reduce-scatter. The blocks that hold partial sums of one tile divide its fragments among them.
+// Each sends the others theirs, as they lie in its registers, and adds up its own in the order of
+// K. Returns the part of the tile that `sums` now holds, from its first fragment on.
+template <class Config>
+__device__ __forceinline__ WorkTile reduce_across_splits(const Block& block, int warp,
+                                                         WorkTile tile,
+                                                         typename Config::Accumulators& sums) {
+  constexpr int kWarpFeatures = 16;
+  const ClusterShape shape = block.grid.cluster;
+  const SharedAddress barrier = block.storage.partials_barrier();
+  const int split = block.coord().split;
   const int thread = consumer_thread();
   const int consumer = warp / 4;
-  const int groups = ceil_div(tile.tokens, kTokenGroup);
-  const int share = block.params.split_share;
+  const int fragments = ceil_div(tile.tokens, kFragmentTokens);
+  const int share = block.storage.layout().partials.fragments;
 
-  // An inbox is [slab][sender][token group][thread] float4.
-  const auto inbox = [&](int slab, int sender) {
-    const int index = ((consumer * V::kSlabs + slab) * shape.split_k + sender) * share;
-    return block.shared + block.params.shared.inbox_offset + index * kPartialBytes + thread * 16;
+  // This thread's four sums, in an array of [MMA tile][sender][fragment].
+  const auto partial = [&](int mma, int sender, int fragment) {
+    const int first = ((consumer * Config::kMmaTiles + mma) * shape.split_k + sender) * share;
+    return (block.storage.partials() + first + fragment).template as<float4>() + thread;
   };
-  const auto warp_has_rows = [&](int slab) {
-    return first_row_of_slab<V>(consumer, slab) + warp % 4 * 16 < tile.rows;
+  const auto warp_has_features = [&](int mma) {
+    return Config::first_feature_of(consumer, mma) + warp % 4 * kWarpFeatures < tile.features;
   };
 
-  const int skipped_tokens = split * share * kTokenGroup;
-  const int own_tokens = clipped_size(skipped_tokens, share * kTokenGroup, tile.tokens);
+  const int skipped_tokens = split * share * kFragmentTokens;
+  const int own_tokens = clipped_size(skipped_tokens, share * kFragmentTokens, tile.tokens);
   if (warp == 0 && elect_one_lane()) {
-    const int messages =
-        V::kWeights * ceil_div(tile.rows, 16) * ceil_div(own_tokens, kTokenGroup) * shape.split_k;
-    mbarrier::arrive_expecting_bytes(block.inbox_barrier(), messages * kWarpThreads * 16);
+    const int warps = Config::kWeights * ceil_div(tile.features, kWarpFeatures) * shape.split_k;
+    const int messages = warps * kWarpThreads * ceil_div(own_tokens, kFragmentTokens);
+    mbarrier::arrive_expecting_bytes(barrier, messages * sizeof(float4));
   }
   __syncwarp();
-  wait_until_inboxes_are_free(block);
+  wait_for_room_for_partials(block);
 #pragma unroll
-  for (int slab = 0; slab < V::kSlabs; ++slab) {
-    if (!warp_has_rows(slab)) continue;
-    int owner = cluster::rank() - block.group_rank();
+  for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
+    if (!warp_has_features(mma)) continue;
+    int owner = cluster::rank() - block.first_multicast_rank();
     int position = 0;
 #pragma unroll
-    for (int group = 0; group < V::kTokenGroups; ++group) {
-      if (group >= groups) break;
-      cluster::send(cluster::in_block(inbox(slab, split) + position * kPartialBytes, owner),
-                    &sums[slab][4 * group], cluster::in_block(block.inbox_barrier(), owner));
+    for (int fragment = 0; fragment < Config::kFragments; ++fragment) {
+      if (fragment >= fragments) break;
+      cluster::send(cluster::in_block(partial(mma, split, position).address, owner),
+                    &sums[mma][4 * fragment], cluster::in_block(barrier, owner));
       if (++position == share) {
         position = 0;
-        owner += shape.group_blocks();
+        owner += shape.multicast_blocks();
       }
     }
   }
-  mbarrier::wait(block.inbox_barrier(), 0);
+  mbarrier::wait(barrier, 0);
 
   tile.first_token += skipped_tokens;
   tile.tokens = own_tokens;
 #pragma unroll
-  for (int slab = 0; slab < V::kSlabs; ++slab) {
+  for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
 #pragma unroll
-    for (float& sum : sums[slab]) sum = 0;
-    if (!warp_has_rows(slab)) continue;
+    for (float& sum : sums[mma]) sum = 0;
+    if (!warp_has_features(mma)) continue;
 #pragma unroll 1
     for (int sender = 0; sender < shape.split_k; ++sender) {
 #pragma unroll
-      for (int group = 0; group < V::kTokenGroups / 2; ++group) {
-        if (group * kTokenGroup >= tile.tokens) break;
-        const float4 partial = shared_at<float4>(inbox(slab, sender) + group * kPartialBytes);
-        float* four = &sums[slab][4 * group];
-        four[0] += partial.x;
-        four[1] += partial.y;
-        four[2] += partial.z;
-        four[3] += partial.w;
+      for (int fragment = 0; fragment < Config::kFragments / 2; ++fragment) {  // split_k >= 2.
+        if (fragment * kFragmentTokens >= tile.tokens) break;
+        const float4 received = *partial(mma, sender, fragment);
+        float* four = &sums[mma][4 * fragment];
+        four[0] += received.x;
+        four[1] += received.y;
+        four[2] += received.z;
+        four[3] += received.w;
       }
     }
   }

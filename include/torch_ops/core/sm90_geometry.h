@@ -1,65 +1,82 @@
-// What an Sm90Plan comes to on a given problem and device: the grid and the shared memory.
+// The released names for gemm/sm90/launch_shape.h. Only users' programs include it.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
+#include <bit>
 
-#include "torch_ops/core/device_description.h"
-#include "torch_ops/core/linear_group.h"
-#include "torch_ops/core/plan.h"
+#include "torch_ops/core/gemm/sm90/launch_shape.h"
+#include "torch_ops/core/sm90_config.h"
 #include "torch_ops/core/tile_scheduler.h"
 
 namespace torch_ops::sm90 {
 
-//   | stage 0 | stage 1 | ... | inbox or staging | barriers |    stage = | weight box | x box | ...
-//
-// A gated layer's weight box is the gate's rows followed by its partner's.
-//
-// A block with a single tile is done with the ring before it stores, so it stages its output over
-// the ring. Otherwise the ring is refilling by then, and the output goes behind it. What does not
-// fit there goes into the slot read last, which the consumers keep a little longer for that.
 struct SharedLayout {
   int stages;
   int stage_boxes;
   int stage_bytes;
-  int x_offset;  // Within a pair of boxes.
+  int x_offset;
   int box_pair_bytes;
-  int inbox_offset;     // For split-K's partial sums; 0 if they too lie over the ring.
-  int staging_offset;   // 0 if it lies over the ring.
-  int staging_tokens;   // What it holds of each slab.
-  int borrowed_tokens;  // The tokens before those, which go into the kept slot.
+  int inbox_offset;
+  int staging_offset;
+  int staging_tokens;
+  int borrowed_tokens;
   int barrier_offset;
   int total_bytes;
 };
 
 struct Geometry {
-  int config;  // Index into kKernelConfigs.
+  int config;
   int clusters;
   TileScheduler tiles;
   SharedLayout shared;
-  // If TMA cannot address a weight, threads bring all of them, in pieces of this size. Or else that
-  // one is, like such an x, first copied to the workspace.
   int weight_piece_bytes;
   std::int64_t repacked_weight_bytes;
   std::int64_t repacked_x_bytes;
+
+  static Geometry of(const LaunchShape& shape) {
+    const auto& [ring, partials, staging, barriers_offset] = shape.storage;
+    const auto* config =
+        std::ranges::find(kKernelConfigs, KernelConfig::of(kKernels[shape.kernel]));
+    return {static_cast<int>(config - kKernelConfigs.begin()),
+            shape.clusters,
+            std::bit_cast<TileScheduler>(TileScheduler::Parts{shape.grid, shape.layers}),
+            {ring.stages, ring.k_tiles_per_stage, ring.stage_bytes, ring.x_offset,
+             ring.k_tile_bytes, partials.offset, staging.offset, staging.tokens,
+             staging.borrowed_tokens, barriers_offset, shape.storage.total_bytes()},
+            shape.weight_piece_bytes,
+            shape.repacked_weight_bytes,
+            shape.repacked_x_bytes};
+  }
+
+  // For CostModel::estimate_us.
+  operator LaunchShape() const {
+    const StorageLayout storage{
+        {shared.stages, shared.stage_boxes, shared.stage_bytes, shared.box_pair_bytes,
+         tiles.tile_rows * kBoxRowBytes, shared.x_offset},
+        {shared.inbox_offset, ceil_div(tiles.tile_tokens / kTokenGroup, tiles.cluster.split_k),
+         shared.inbox_offset == 0},
+        {shared.staging_offset, shared.staging_tokens, shared.borrowed_tokens},
+        shared.barrier_offset};
+    return {config,       clusters,           tiles.parts().grid,    tiles.parts().layers, storage,
+            kBoxRowBytes, weight_piece_bytes, repacked_weight_bytes, repacked_x_bytes};
+  }
 };
 
-// Why no Sm90Plan can run this type, or this problem; else null.
-const char* obstacle(DType dtype, const DeviceDescription& device);
-const char* obstacle(const LinearGroup& group, const DeviceDescription& device);
-
-// Why this plan cannot, or null, in which case `geometry` is filled in.
-const char* lay_out(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
-                    Geometry& geometry);
-
-// The same for a lone layer, which may then be written in braces.
-inline const char* obstacle(const LinearProblem& layer, const DeviceDescription& device) {
-  return obstacle(LinearGroup(layer), device);
+inline const char* lay_out(const LinearGroup& group, const DeviceDescription& device,
+                           const Sm90Plan& plan, Geometry& geometry) {
+  LaunchShape shape{};
+  const char* why = lay_out(group, device, plan, shape);
+  if (why == nullptr) geometry = Geometry::of(shape);
+  return why;
 }
+
 inline const char* lay_out(const LinearProblem& layer, const DeviceDescription& device,
                            const Sm90Plan& plan, Geometry& geometry) {
   return lay_out(LinearGroup(layer), device, plan, geometry);
 }
 
-std::int64_t repacked_stride(const LinearProblem& problem);
+inline const char* obstacle(const LinearProblem& layer, const DeviceDescription& device) {
+  return obstacle(LinearGroup(layer), device);
+}
 
 }  // namespace torch_ops::sm90

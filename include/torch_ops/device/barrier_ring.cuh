@@ -1,4 +1,5 @@
-// A ring of slots between producers and consumers, with two mbarriers a slot.
+// The barriers of a ring buffer of stages between producers and consumers: a full and an empty
+// mbarrier for each. A slot is a stage's index in the ring.
 #pragma once
 
 #include "torch_ops/device/cluster.cuh"

@@ -28,10 +28,13 @@ __device__ __forceinline__ void send(SharedAddress mapped, const float* four,
       : "memory");
 }
 
-// All threads of all blocks meet, without the cost of publishing their writes.
-__device__ __forceinline__ void meet() {
+// A barrier for all threads of all blocks. It is relaxed: it does not publish their writes.
+__device__ __forceinline__ void sync() {
   cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
   cuda::ptx::barrier_cluster_wait();
 }
+
+// Its released name.
+__device__ __forceinline__ void meet() { sync(); }
 
 }  // namespace torch_ops::device::cluster

@@ -21,6 +21,9 @@ TORCH_OPS_HOST_DEVICE auto with_element_type(DType dtype, Function function) {
   if (dtype == DType::kFloat16) return function(__half{});
   if (dtype == DType::kBFloat16) return function(__nv_bfloat16{});
   if (dtype == DType::kFloat32) return function(float{});
+#ifndef __CUDA_ARCH__
+  require(dtype == DType::kFloat64, "unknown dtype");
+#endif
   return function(double{});
 }
 

@@ -16,6 +16,22 @@ __device__ __forceinline__ T& shared_at(SharedAddress address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// A SharedAddress that steps by elements.
+template <class T>
+struct SharedPointer {
+  SharedAddress address;
+
+  __device__ __forceinline__ SharedPointer operator+(int count) const {
+    return {address + count * static_cast<SharedAddress>(sizeof(T))};
+  }
+  __device__ __forceinline__ T& operator*() const { return shared_at<T>(address); }
+
+  template <class Other>
+  __device__ __forceinline__ SharedPointer<Other> as() const {
+    return {address};
+  }
+};
+
 // Where the 128-byte swizzle puts a row's 16-byte piece, in a buffer aligned to 1024 bytes.
 __device__ __forceinline__ std::uint32_t swizzled_offset(int row, int piece) {
   return row * 128 + (piece ^ (row & 7)) * 16;

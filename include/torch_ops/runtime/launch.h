@@ -1,4 +1,4 @@
-// Programmatic dependent launch for the portable kernels, where the GPU and the build have it.
+// Launches as a programmatic dependent, where the GPU and the build have that, and in clusters.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -40,5 +40,9 @@ void launch_early(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t 
   std::array<void*, sizeof...(Parameters)> addresses{&arguments...};
   launch_early_untyped(reinterpret_cast<const void*>(kernel), grid, stream, addresses.data());
 }
+
+// The same for a kernel that is compiled for Hopper alone, in clusters along x.
+void launch_clusters_early(const void* kernel, const Grid& grid, int cluster_blocks,
+                           cudaStream_t stream, void** arguments);
 
 }  // namespace torch_ops::runtime

@@ -1,0 +1,56 @@
+#include "torch_ops/core/gemm/linear_group.h"
+
+#include <algorithm>
+
+#include "torch_ops/core/error.h"
+
+namespace torch_ops {
+
+LinearGroup LinearGroup::siblings(std::span<const LinearProblem> layers) {
+  require(!layers.empty() && layers.size() <= kMaxLayers, "expected 1 to ", kMaxLayers,
+          " sibling layers, got ", layers.size());
+  LinearGroup group(layers.front());
+  LinearProblem expected = layers.front();
+  expected.activation = Activation::kNone;
+  expected.residual = {};
+  expected.out_dtype = expected.dtype;
+  for (const LinearProblem& layer : layers) {
+    expected.n = layer.n;
+    expected.weight = layer.weight;
+    expected.bias = layer.bias;
+    expected.out = layer.out;
+    require(layer == expected, "sibling layers may differ only in n, weight, bias and out, and ",
+            "take no activation, residual or wider output");
+  }
+  std::ranges::copy(layers, group.layers_.begin());
+  group.size_ = layers.size();
+  return group;
+}
+
+LinearGroup LinearGroup::gated(const LinearProblem& gate, const MatrixLayout& up_weight) {
+  require(!gate.has_bias() && !gate.has_residual() && gate.out_dtype == gate.dtype,
+          "a gated layer takes no bias, residual or wider output");
+  LinearGroup group(gate);
+  LinearProblem& up = group.layers_[1] = gate;
+  up.weight = up_weight;
+  up.activation = Activation::kNone;
+  group.size_ = 2;
+  group.is_gated_ = true;
+  return group;
+}
+
+bool LinearGroup::has_transposed_weight() const {
+  return std::ranges::any_of(layers(), [](const auto& layer) { return layer.weight.transposed; });
+}
+
+std::int64_t LinearGroup::row_tiles(int tile_rows) const {
+  std::int64_t tiles = 0;
+  for (const LinearProblem& layer : outputs()) tiles += ceil_div(layer.n, tile_rows);
+  return tiles;
+}
+
+std::int64_t LinearGroup::largest_n() const {
+  return std::ranges::max_element(layers(), {}, &LinearProblem::n)->n;
+}
+
+}  // namespace torch_ops

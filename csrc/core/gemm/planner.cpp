@@ -1,0 +1,178 @@
+#include "torch_ops/core/gemm/planner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "torch_ops/core/error.h"
+#include "torch_ops/core/gemm/sm90/cost_model.h"
+#include "torch_ops/core/gemm/sm90/launch_shape.h"
+
+namespace torch_ops {
+namespace {
+
+constexpr int kMaxTileSide = 256;
+
+constexpr ClusterShape kClusterShapes[] = {
+    {1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 1, 2}, {2, 1, 2}, {1, 2, 2}, {1, 1, 3},
+    {1, 1, 4}, {2, 1, 4}, {1, 2, 3}, {1, 2, 4}, {1, 1, 5}, {1, 1, 6}, {1, 1, 8},
+};
+
+// The smallest side that covers `extent` in `tiles` tiles.
+int even_side(std::int64_t extent, std::int64_t tiles) {
+  return static_cast<int>(round_up(ceil_div(extent, tiles), 8));
+}
+
+// For each number of MMA tiles, visits two heights: that of the whole MMA tiles, and the least one
+// that needs no more waves.
+template <class Visit>
+void for_each_height(const LinearGroup& group, ClusterShape cluster, std::int64_t token_steps,
+                     int resident_clusters, Visit visit) {
+  const std::int64_t largest_n = group.largest_n();
+  for (int features = sm90::kMmaFeatures; features <= kMaxTileSide;
+       features += sm90::kMmaFeatures) {
+    if (features - sm90::kMmaFeatures >= largest_n) return;
+    const std::int64_t cluster_tiles =
+        ceil_div(group.row_tiles(features), cluster.along_features()) * token_steps;
+    const std::int64_t waves = ceil_div(cluster_tiles, resident_clusters);
+    const std::int64_t most_tiles =
+        waves * resident_clusters / token_steps * cluster.along_features();
+    int trimmed = even_side(group.total_n(), most_tiles);
+    while (group.row_tiles(trimmed) > most_tiles) trimmed += 8;  // Each layer has a ragged tile.
+    const int whole = std::min(features, even_side(largest_n, cluster.along_features()));
+    if (whole > features - sm90::kMmaFeatures) visit(whole, waves);
+    if (trimmed < whole && trimmed > features - sm90::kMmaFeatures) visit(trimmed, waves);
+    // Tiny weights are bound by latency, and there fewer, taller tiles can win.
+    for (int taller = 2 * trimmed; taller < whole && taller <= 32; taller *= 2) {
+      visit(taller, waves);
+    }
+  }
+}
+
+template <class Visit>
+void for_each_candidate(const LinearGroup& group, const DeviceDescription& device, Visit visit) {
+  const LinearProblem& problem = group.first();
+  for (const ClusterShape cluster : kClusterShapes) {
+    const int resident_clusters = device.resident_clusters[cluster.blocks()];
+    if (resident_clusters == 0) continue;
+    for (int tokens = sm90::kFragmentTokens; tokens <= kMaxTileSide;
+         tokens += sm90::kFragmentTokens) {
+      const std::int64_t token_steps = ceil_div(problem.m, tokens * cluster.along_tokens);
+      const bool narrower_would_do =
+          even_side(problem.m, token_steps * cluster.along_tokens) < tokens;
+      if (narrower_would_do || (cluster.along_tokens > 1 && tokens >= problem.m)) continue;
+      const auto with_height = [&](int features, std::int64_t waves) {
+        // Splitting K and narrow tiles both serve to fill one wave.
+        if (waves > 1 && (cluster.split_k > 1 || (token_steps > 1 && tokens < 96))) return;
+        for (const int stage_k : {64, 128, 256, 512}) {
+          visit(Sm90Plan{features, tokens, stage_k, cluster, /*half_sm=*/false});
+          // Over many waves of wide tiles, a large ring beats a second block on the SM.
+          if (waves > 2 && token_steps > 1) continue;
+          visit(Sm90Plan{features, tokens, stage_k, cluster, /*half_sm=*/true});
+        }
+      };
+      for_each_height(group, cluster, token_steps, resident_clusters, with_height);
+    }
+  }
+}
+
+// Once the tensor cores are the limit, the two back ends run at the same rate, and what decides is
+// whose tiles fit the problem. cuBLASLt has more shapes, so it gets those that ours fit badly.
+// The thresholds are those that left the fewest losses in sweeps of both back ends.
+bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& device,
+                     double estimate_us) {
+  constexpr int kMostMemoryBoundTokens = 232;
+  constexpr double kFlopPerSmUs = 800e6 / 132;
+  constexpr double kDramBytesPerUs = 3.24e6;
+  constexpr double kLargestXInL2Bytes = 40e6;
+  if (problem.m <= kMostMemoryBoundTokens) return false;
+  const auto bytes = [&](std::int64_t rows) {
+    return 2.0 * static_cast<double>(rows) * static_cast<double>(problem.k);
+  };
+  const double tensor_us =
+      bytes(problem.m) * static_cast<double>(problem.n) / (kFlopPerSmUs * device.sm_count);
+  const double dram_us =
+      (bytes(problem.n) + (bytes(problem.m) > kLargestXInL2Bytes ? bytes(problem.m) : 0)) /
+      kDramBytesPerUs;
+  const double floor_us = std::cbrt(std::pow(tensor_us, 3) + std::pow(dram_us, 3));
+  // A short product wins by its cheaper start, unless storing a large output is much of its work.
+  const bool is_mostly_stores =
+      problem.k <= 2048 && problem.n > 128 && problem.m * problem.n > 2048 * device.sm_count;
+  return estimate_us > std::max(1.16 * floor_us, floor_us + (is_mostly_stores ? 0 : 4));
+}
+
+const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescription& device,
+                                   const RankedPlan& best) {
+  const LinearProblem& problem = group.first();
+  if (problem.batch_invariant || !problem.weight_format.is_dense()) return nullptr;
+  // Its kernels for odd sizes are slow, and it needs more kernels for groups and most epilogues.
+  const bool at_its_best = group.layers().size() == 1 && problem.is_aligned() &&
+                           problem.activation == Activation::kNone &&
+                           problem.out_dtype == problem.dtype;
+  if (at_its_best && tiles_fit_badly(problem, device, best.estimate_us)) {
+    return problem.x.transposed ? "the Hopper kernel would have to copy the transposed x"
+                                : "the Hopper kernel's tiles fit this size badly";
+  }
+  constexpr int kLongK = 32768;
+  if (at_its_best && problem.k >= kLongK && best.plan.cluster.split_k == kMaxClusterBlocks) {
+    return "the Hopper kernel cannot split this K among enough blocks";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDescription& device) {
+  std::vector<RankedPlan> ranked;
+  if (sm90::obstacle(group, device) != nullptr) return ranked;
+  for_each_candidate(group, device, [&](const Sm90Plan& plan) {
+    sm90::LaunchShape shape{};
+    if (sm90::lay_out(group, device, plan, shape) != nullptr) return;
+    const bool shorter_stage_holds_all =
+        shape.storage.ring.k_tiles_per_stage * sm90::kTileK <= plan.stage_k / 2;
+    if (shorter_stage_holds_all) return;
+    ranked.push_back({plan, sm90::CostModel{}.estimate_us(device, shape)});
+  });
+  std::ranges::sort(ranked, {}, &RankedPlan::estimate_us);
+  return ranked;
+}
+
+const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& device,
+                          const Plan& plan) {
+  if (const auto* own = std::get_if<Sm90Plan>(&plan)) {
+    sm90::LaunchShape shape{};
+    return sm90::lay_out(group, device, *own, shape);
+  }
+  const LinearProblem& problem = group.first();
+  if (!problem.weight_format.is_dense()) return "cuBLASLt takes dense weights only";
+  const bool sums_something = std::min({problem.m, group.largest_n(), problem.k}) > 0;
+  return problem.batch_invariant && sums_something ? "cuBLASLt is not batch-invariant" : nullptr;
+}
+
+const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device) {
+  if (const char* why = sm90::obstacle(kind.dtype, device)) return why;
+  if (kind.has_transposed_weight && !kind.batch_invariant) {
+    return "the Hopper kernel would have to copy the transposed weight";
+  }
+  return nullptr;
+}
+
+PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device) {
+  const LinearProblem& problem = group.first();
+  const char* why = why_always_cublaslt(
+      {problem.dtype, group.has_transposed_weight(), problem.batch_invariant}, device);
+  if (why == nullptr) why = sm90::obstacle(group, device);
+  const auto ranked = why == nullptr ? rank_sm90_plans(group, device) : std::vector<RankedPlan>();
+  if (ranked.empty()) {
+    if (why == nullptr) why = "no plan of the Hopper kernel fits";
+    require(problem.weight_format.is_dense(), "no kernel takes this weight format: ", why);
+    require(plan_obstacle(group, device, CublasLtPlan{}) == nullptr,
+            "batch_invariant=True needs the Hopper kernel, but ", why);
+    return {CublasLtPlan{}, why};
+  }
+  if (const char* faster = why_cublaslt_is_faster(group, device, ranked.front())) {
+    return {CublasLtPlan{}, faster};
+  }
+  return {ranked.front().plan, concat("the lowest estimate among ", ranked.size(), " plans")};
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,175 @@
+#include "torch_ops/core/gemm/sm90/cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+
+namespace torch_ops::sm90 {
+namespace {
+
+constexpr double kTokenMb = kSwizzleRowBytes * 1e-6;  // Of x, for one k-tile.
+// An x this small is still in L2 from the kernel that wrote it.
+constexpr double kResidentXMb = 20;
+// Measured rather than fitted, since the sweep has aligned operands only.
+constexpr double kCopierUsPerMb = 60;
+constexpr double kRepackUsPerByte = 0.68e-6;
+
+double soft_max(double norm, std::initializer_list<double> times) {
+  const double longest = std::max(times);
+  double sum = 0;
+  for (const double time : times) {
+    if (time > 0.4 * longest) sum += std::pow(time / longest, norm);
+  }
+  return longest * std::pow(sum, 1 / norm);
+}
+
+// Amounts are those of one block for one tile, unless they say otherwise.
+class Estimate {
+ public:
+  Estimate(const CostModel& model, const DeviceDescription& device, const LaunchShape& shape)
+      : model_(model),
+        shape_(shape),
+        grid_(shape.grid),
+        cluster_(grid_.cluster),
+        sm_count_(device.sm_count),
+        resident_(device.resident_clusters[cluster_.blocks()]) {}
+
+  [[nodiscard]] double total_us() const {
+    const int full_waves = grid_.cluster_tile_count() / wave_;
+    const int rest = grid_.cluster_tile_count() % wave_;
+    double us = (full_waves > 0 ? full_waves * wave_us(wave_) : 0) + (rest > 0 ? wave_us(rest) : 0);
+    const double occupancy = std::min(1.0, all_blocks_ / sm_count_);
+    if (shares_sm_) {
+      us *= 1 + occupancy * (cluster_.blocks() > 1 ? model_.crowding : model_.lone_crowding);
+    } else {
+      us += occupancy * model_.exclusive_sm_us;
+    }
+    const double gflop = 2e-9 * k_tiles_ * kTileK * mma_tiles_ * kMmaFeatures * tokens_;
+    us += all_blocks_ * (model_.drag_us_per_gflop * gflop + model_.drag_us_per_l2_mb * l2_mb_);
+    return us + ends_us();
+  }
+
+ private:
+  [[nodiscard]] double wave_us(int clusters) const {
+    const double blocks = clusters * cluster_.blocks();
+    const bool doubled = clusters > resident_;
+    const double load = blocks > sm_count_ ? 2 : 1 + (doubled ? model_.doubling : 0);
+    // A TPC is two SMs behind one port. Without clusters, each TPC gets one block before any gets
+    // two.
+    const double tpc_load = cluster_.blocks() == 1 && 2 * blocks <= sm_count_ ? 1 : 2 * load;
+    const double issued_mb = weight_mb_ / cluster_.along_tokens + x_mb_ / cluster_.along_features();
+    const int stages = shape_.storage.ring.stages;
+    const double copier_us = shape_.weight_piece_bytes > 0 ? weight_mb_ * kCopierUsPerMb : 0;
+    const double latency_us =
+        fills_ <= stages
+            ? 0
+            : (fills_ * model_.load_latency_us + model_.slot_use * compute_us()) / stages;
+    const double idle_share = std::max(0.0, 1 - blocks / sm_count_);
+    const double mainloop_us =
+        soft_max(model_.norm, {load * tensor_us(), issue_us(), latency_us, load * copier_us,
+                               load * (weight_mb_ + x_mb_) * model_.sm_us_per_mb,
+                               tpc_load * issued_mb * model_.tpc_us_per_mb,
+                               blocks * l2_mb_ * model_.l2_us_per_mb,
+                               blocks * dram_us() * (1 + model_.sparse_readers * idle_share)});
+    return mainloop_us + split_k_us() + store_us() + (doubled ? model_.doubling_us : 0);
+  }
+
+  [[nodiscard]] double tensor_us() const {
+    const double width = std::max(tokens_, tokens_ / 2 + model_.tensor_floor_tokens);
+    return k_tiles_ * mma_tiles_ * width * model_.tensor_us_per_token;
+  }
+
+  [[nodiscard]] double issue_us() const {
+    return k_tiles_ * model_.issue_us_per_box + fills_ * model_.issue_us_per_stage;
+  }
+
+  [[nodiscard]] double compute_us() const { return std::max(tensor_us(), issue_us()); }
+
+  // A multicast read serves two blocks. Plain ones are merged within a GPC, the more often the
+  // fewer different boxes are in demand.
+  [[nodiscard]] double read_from_l2_mb() const {
+    const auto share = [&](int sharers, double streams) {
+      if (sharers > 1) return 1.0 / sharers;
+      const double merged = std::exp(-streams * cluster_.split_k / model_.merging_streams);
+      return 1 - merged * (1 - model_.merged_share);
+    };
+    const double feature_tiles =
+        (one_wave_ ? grid_.cluster_tiles.features : grid_.raster_width) * cluster_.along_features();
+    return weight_mb_ * share(cluster_.along_tokens, feature_tiles) +
+           x_mb_ *
+               share(cluster_.along_features(),
+                     one_wave_ ? token_tiles_ : std::min(token_tiles_, sm_count_ / feature_tiles));
+  }
+
+  [[nodiscard]] double dram_us() const {
+    const double all_weight_mb = feature_mb_ * grid_.k_tiles * grid_.problem.features * weights_;
+    const double all_x_mb = kTokenMb * grid_.k_tiles * grid_.problem.tokens;
+    const double burst_k_tiles = shape_.storage.ring.k_tiles_per_stage * cluster_.along_tokens;
+    const double first_us = model_.dram_us_per_mb *
+                            (1 + model_.short_burst / (burst_k_tiles * burst_k_tiles)) *
+                            (all_weight_mb + (all_x_mb > kResidentXMb ? all_x_mb : 0));
+    const double again_us =
+        model_.reread_us_per_mb * all_weight_mb * (1 - 1.0 / grid_.cluster_tiles.tokens);
+    return (first_us + again_us) / all_blocks_;
+  }
+
+  [[nodiscard]] double split_k_us() const {
+    if (cluster_.split_k == 1) return 0;
+    const double partials_mb = 4e-6 * weights_ * round_up(grid_.tile.features, 16) *
+                               round_up(grid_.tile.tokens, kFragmentTokens * cluster_.split_k);
+    return model_.split_us + model_.split_us_per_token * tokens_ +
+           model_.split_us_per_mb * partials_mb +
+           (shape_.storage.partials.overlays_ring ? model_.split_barrier_us : 0);
+  }
+
+  [[nodiscard]] double store_us() const {
+    const bool hidden = persistent_ && grid_.tile.features % kMmaFeatures == 0;
+    const double us_per_mb = hidden ? model_.hidden_store_us_per_mb : model_.store_us_per_mb;
+    return tokens_ / cluster_.split_k * 2e-6 * grid_.tile.features * us_per_mb;
+  }
+
+  // Paid once, before the first wave or after the last.
+  [[nodiscard]] double ends_us() const {
+    const auto repacked_bytes = shape_.repacked_weight_bytes + shape_.repacked_x_bytes;
+    return model_.launch_us + model_.cluster_us * std::log2(cluster_.blocks()) +
+           model_.last_stage * compute_us() / fills_ +
+           (budget_.max_tokens > kKernels.front().budget.max_tokens ? model_.wide_kernel_us : 0) +
+           kRepackUsPerByte * static_cast<double>(repacked_bytes);
+  }
+
+  const CostModel& model_;
+  const LaunchShape& shape_;
+  const TileGrid& grid_;
+  ClusterShape cluster_;
+  double sm_count_;
+  int resident_;
+
+  const KernelRow& kernel_ = kKernels[shape_.kernel];
+  const RegisterBudget& budget_ = kernel_.budget;
+  double feature_mb_ = shape_.feature_bytes * 1e-6;  // For one k-tile.
+  double weights_ = kernel_.weights_per_tile();
+  bool persistent_ = shape_.clusters < grid_.cluster_tile_count();
+  bool shares_sm_ = shape_.storage.total_bytes() <= kHalfSmSharedBytes && budget_.blocks_per_sm > 1;
+  int wave_ = shares_sm_ && !persistent_ ? 2 * resident_ : resident_;  // In clusters.
+  bool one_wave_ = grid_.cluster_tile_count() <= wave_;
+  double all_blocks_ = static_cast<double>(grid_.cluster_tile_count()) * cluster_.blocks();
+  double token_tiles_ = grid_.cluster_tiles.tokens * cluster_.along_tokens;
+  double k_tiles_ = ceil_div(grid_.k_tiles, cluster_.split_k);
+  double fills_ = std::ceil(k_tiles_ / shape_.storage.ring.k_tiles_per_stage);
+  // A kernel multiplies all of its MMA tiles, also those that the tile leaves empty.
+  double mma_tiles_ = budget_.consumers * budget_.mma_tiles;
+  // Over several waves, a block's tiles include some of the narrower last ones.
+  double tokens_ =
+      one_wave_ ? grid_.tile.tokens : (grid_.tile.tokens + grid_.problem.tokens / token_tiles_) / 2;
+  double weight_mb_ = weights_ * k_tiles_ * grid_.tile.features * feature_mb_;
+  double x_mb_ = k_tiles_ * tokens_ * kTokenMb;
+  double l2_mb_ = read_from_l2_mb();
+};
+
+}  // namespace
+
+double CostModel::estimate_us(const DeviceDescription& device, const LaunchShape& shape) const {
+  return Estimate(*this, device, shape).total_us();
+}
+
+}  // namespace torch_ops::sm90

@@ -1,0 +1,171 @@
+#include "torch_ops/core/gemm/sm90/launch_shape.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+namespace torch_ops::sm90 {
+namespace {
+
+// Leaves room for a tile's coordinates to run past the edge.
+constexpr std::int64_t kMaxExtent = std::numeric_limits<int>::max() - (1 << 20);
+
+// Weight rows in a raster group. With 128 x 256 tiles, a wave then covers about 2048 x 2048.
+constexpr int kRasterFeatures = 2048;
+
+const char* malformed(const Sm90Plan& plan) {
+  const auto is_multiple = [](int value, int unit) {
+    return value > 0 && value <= 512 && value % unit == 0;
+  };
+  if (!is_multiple(plan.rows, 8) || !is_multiple(plan.tokens, kFragmentTokens) ||
+      !is_multiple(plan.stage_k, kTileK)) {
+    return "a tile's rows and tokens must be multiples of 8 and its K of 64, up to 512";
+  }
+  const ClusterShape& cluster = plan.cluster;
+  if (cluster.along_features() < 1 || cluster.along_features() > 2 || cluster.along_tokens < 1 ||
+      cluster.along_tokens > 2) {
+    return "a cluster must be 1 or 2 blocks along the rows and along the tokens";
+  }
+  if (cluster.split_k < 1 || cluster.split_k > kMaxClusterBlocks / cluster.multicast_blocks()) {
+    return "a cluster, its split included, must have 1 to 8 blocks";
+  }
+  return nullptr;
+}
+
+bool suits(const KernelRow& kernel, const LinearGroup& group) {
+  const bool has_siblings = group.outputs().size() > 1;
+  return kernel.weights.format == group.first().weight_format &&
+         (kernel.scheduler == SchedulerKind::kSiblings) == has_siblings &&
+         (kernel.epilogue == EpilogueKind::kGated) == group.is_gated();
+}
+
+std::optional<int> first_kernel_for(const LinearGroup& group, Extent tile, bool half_sm) {
+  for (int index = 0; index < std::ssize(kKernels); ++index) {
+    const KernelRow& kernel = kKernels[index];
+    if (tile.features <= kernel.max_features() && tile.tokens <= kernel.budget.max_tokens &&
+        suits(kernel, group)) {
+      return half_sm && kernel.budget.blocks_per_sm < 2 ? std::nullopt : std::optional(index);
+    }
+  }
+  return std::nullopt;
+}
+
+void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, LaunchShape& shape) {
+  const LinearProblem& problem = group.first();
+  TileGrid& grid = shape.grid;
+  grid.problem = {static_cast<int>(problem.n), static_cast<int>(problem.m)};
+  grid.k_tiles = static_cast<int>(ceil_div(problem.k, kTileK));
+  grid.tile = {std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), 8)),
+               std::min(plan.tokens, round_up(grid.problem.tokens, kFragmentTokens))};
+  shape.layers = {};
+  for (const LinearProblem& layer : group.outputs().subspan(1)) {
+    const int first = round_up(grid.problem.features, grid.tile.features);
+    shape.layers.boundaries[shape.layers.count++] = {grid.problem.features, first};
+    grid.problem.features = first + static_cast<int>(layer.n);
+  }
+  grid.cluster = plan.cluster;
+  const int cluster_features = grid.tile.features * plan.cluster.along_features();
+  grid.cluster_tiles = {
+      ceil_div(grid.problem.features, cluster_features),
+      ceil_div(grid.problem.tokens, grid.tile.tokens * plan.cluster.along_tokens)};
+  const int raster_features = group.is_gated() ? kRasterFeatures / 2 : kRasterFeatures;
+  const int raster_groups =
+      ceil_div(grid.cluster_tiles.features, ceil_div(raster_features, cluster_features));
+  grid.raster_width = ceil_div(grid.cluster_tiles.features, raster_groups);
+}
+
+// Threads copy more slowly than TMA, so they only bring a weight that is read once.
+int weight_piece_bytes(const LinearGroup& group, const LaunchShape& shape) {
+  int alignment_bytes = MatrixLayout::kMaxAlignmentBytes;
+  for (const LinearProblem& layer : group.layers()) {
+    alignment_bytes = std::min(alignment_bytes, layer.weight.alignment_bytes);
+  }
+  const TileGrid& grid = shape.grid;
+  if (alignment_bytes >= 16 || group.has_transposed_weight() ||
+      grid.cluster_tiles.tokens * grid.cluster.along_tokens > 1 ||
+      kKernels[shape.kernel].weights.copier_warps == 0) {
+    return 0;
+  }
+  const auto bytes = static_cast<int>(std::gcd(alignment_bytes, 2 * group.first().k));
+  return bytes >= 4 ? bytes : 0;
+}
+
+void count_repacked_bytes(const LinearGroup& group, LaunchShape& shape) {
+  const LinearProblem& problem = group.first();
+  const std::int64_t row_bytes = repacked_stride(problem) * size_bytes(problem.dtype);
+  shape.repacked_x_bytes = problem.x.has_aligned_rows() ? 0 : problem.m * row_bytes;
+  shape.repacked_weight_bytes = 0;
+  if (shape.weight_piece_bytes > 0 || !problem.weight_format.is_dense()) return;
+  for (const LinearProblem& layer : group.layers()) {
+    if (!layer.weight.has_aligned_rows()) shape.repacked_weight_bytes += layer.n * row_bytes;
+  }
+}
+
+}  // namespace
+
+const char* obstacle(DType dtype, const DeviceDescription& device) {
+  if (!device.sm90_obstacle.empty()) return device.sm90_obstacle.c_str();
+  const bool is_taken = dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+  return is_taken ? nullptr : "the Hopper kernel takes float16 and bfloat16 only";
+}
+
+const char* obstacle(const LinearGroup& group, const DeviceDescription& device) {
+  const LinearProblem& first = group.first();
+  if (const char* why = obstacle(first.dtype, device)) return why;
+  if (std::ranges::none_of(kKernels, [&](const KernelRow& row) { return suits(row, group); })) {
+    return "the Hopper kernel does not take this weight format";
+  }
+  for (const LinearProblem& layer : group.layers()) {
+    if (std::min({layer.m, layer.n, layer.k}) == 0) return "there is nothing to multiply";
+  }
+  if (std::max({first.m, group.total_n(), first.k}) > kMaxExtent) {
+    return "the Hopper kernel takes M, N and K up to 2^31 - 2^20";
+  }
+  return nullptr;
+}
+
+const char* lay_out(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
+                    LaunchShape& shape) {
+  const LinearProblem& problem = group.first();
+  if (const char* why = obstacle(group, device)) return why;
+  if (const char* why = malformed(plan)) return why;
+  const int split_k = plan.cluster.split_k;
+  if (split_k > 1 && problem.batch_invariant) return "batch_invariant=True rules out split-K";
+  const int resident_clusters = device.resident_clusters[plan.cluster.blocks()];
+  if (resident_clusters == 0) return "this stream's SMs cannot hold a cluster of that size";
+
+  cut_into_tiles(group, plan, shape);
+  const TileGrid& grid = shape.grid;
+  if (split_k > grid.k_tiles) return "K is too short for that split";
+  if (std::int64_t{grid.cluster_tiles.features} * grid.cluster_tiles.tokens >
+      kMaxExtent / kMaxClusterBlocks) {
+    return "it would take too many tiles";
+  }
+  const std::optional<int> kernel = first_kernel_for(group, grid.tile, plan.half_sm);
+  if (!kernel) return "the tile's sums do not fit in the registers";
+  shape.kernel = *kernel;
+
+  const int cluster_tiles = grid.cluster_tile_count();
+  const bool is_persistent = !plan.half_sm && split_k == 1;
+  shape.clusters = is_persistent ? std::min(cluster_tiles, resident_clusters) : cluster_tiles;
+  const auto bytes_for = [&](std::int64_t k_tiles) {
+    return problem.weight_format.bytes_for(k_tiles * kTileK, problem.dtype);
+  };
+  shape.feature_bytes = static_cast<double>(bytes_for(grid.k_tiles)) / grid.k_tiles;
+  const auto storage =
+      lay_out_storage({.kernel = kKernels[shape.kernel],
+                       .grid = grid,
+                       .feature_bytes = static_cast<int>(bytes_for(1)),
+                       .tiles_per_block = ceil_div(cluster_tiles, shape.clusters),
+                       .k_tiles_per_stage = plan.stage_k / kTileK,
+                       .budget_bytes = plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes});
+  if (!storage) return "it does not fit in shared memory";
+  shape.storage = *storage;
+  shape.weight_piece_bytes = weight_piece_bytes(group, shape);
+  count_repacked_bytes(group, shape);
+  return nullptr;
+}
+
+std::int64_t repacked_stride(const LinearProblem& problem) { return round_up(problem.k, kTileK); }
+
+}  // namespace torch_ops::sm90

@@ -1,0 +1,75 @@
+#include "torch_ops/core/gemm/sm90/storage_layout.h"
+
+#include <algorithm>
+
+namespace torch_ops::sm90 {
+namespace {
+
+constexpr int kStmatrixTokens = 16;
+
+// All but the number of stages.
+RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
+  const Extent tile = needs.grid.tile;
+  RingLayout ring{};
+  ring.k_tiles_per_stage = std::min(needs.k_tiles_per_stage, k_tiles);
+  ring.weight_bytes = round_up(tile.features * needs.feature_bytes, kSwizzleAlignmentBytes);
+  ring.x_offset = needs.kernel.weights_per_tile() * ring.weight_bytes;
+  ring.k_tile_bytes = ring.x_offset + tile.tokens * kSwizzleRowBytes;
+  ring.stage_bytes = ring.k_tiles_per_stage * ring.k_tile_bytes;
+  return ring;
+}
+
+// An MMA tile is read in full whatever the tile's features, so the last may reach past the ring.
+int overread_bytes(const StorageNeeds& needs, const RingLayout& ring) {
+  const int last_weight_offset = ring.x_offset - ring.weight_bytes;
+  const int end = last_weight_offset + needs.kernel.max_features() * needs.feature_bytes;
+  return std::max(0, end - ring.k_tile_bytes);
+}
+
+}  // namespace
+
+std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
+  const TileGrid& grid = needs.grid;
+  const int mma_tiles = needs.kernel.budget.consumers * needs.kernel.budget.mma_tiles;
+  const int split_k = grid.cluster.split_k;
+  const int k_tiles = ceil_div(grid.k_tiles, split_k);
+  const int budget_bytes = needs.budget_bytes - static_cast<int>(sizeof(Barriers));
+  const bool is_persistent = needs.tiles_per_block > 1;
+
+  StorageLayout layout{};
+  auto& [ring, partials, staging, barriers_offset] = layout;
+  ring = lay_out_stage(needs, k_tiles);
+  partials.fragments = ceil_div(grid.tile.tokens / kFragmentTokens, split_k);
+  const int partials_bytes = split_k == 1 ? 0
+                                          : mma_tiles * split_k * partials.fragments *
+                                                static_cast<int>(sizeof(PartialFragment));
+
+  const int output_tokens = round_up(grid.tile.tokens, kStmatrixTokens);
+  const int token_bytes = mma_tiles / needs.kernel.weights_per_tile() * kSwizzleRowBytes;
+  const auto output_tokens_in = [&](int bytes) {
+    return std::min(output_tokens, bytes / token_bytes / kStmatrixTokens * kStmatrixTokens);
+  };
+  const int least_staging_bytes =
+      is_persistent ? (output_tokens - output_tokens_in(ring.stage_bytes)) * token_bytes : 0;
+  const int behind_ring_bytes = std::max(overread_bytes(needs, ring), least_staging_bytes);
+
+  const std::int64_t fills =
+      std::int64_t{needs.tiles_per_block} * ceil_div(k_tiles, ring.k_tiles_per_stage);
+  const int fitting = std::min((budget_bytes - behind_ring_bytes) / ring.stage_bytes, kMaxStages);
+  // A stage is released only once the next one is full, so a ring of one can be filled only once.
+  if (fitting < std::min<std::int64_t>(fills, 2) || partials_bytes > budget_bytes) return {};
+  ring.stages = static_cast<int>(std::min<std::int64_t>(fills, fitting));
+
+  const int ring_bytes = ring.stages * ring.stage_bytes;
+  const int spare_bytes = budget_bytes - ring_bytes;
+  partials.overlays_ring = partials_bytes > spare_bytes;
+  partials.offset = partials.overlays_ring ? 0 : ring_bytes;
+  staging.offset = is_persistent ? ring_bytes : 0;
+  staging.tokens = is_persistent ? output_tokens_in(spare_bytes) : output_tokens;
+  staging.borrowed_tokens = output_tokens - staging.tokens;
+  barriers_offset = std::max({ring_bytes + behind_ring_bytes, partials.offset + partials_bytes,
+                              staging.offset + staging.tokens * token_bytes});
+  return layout;
+}
+
+}  // namespace torch_ops::sm90

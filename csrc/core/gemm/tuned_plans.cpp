@@ -1,0 +1,39 @@
+#include "torch_ops/core/gemm/tuned_plans.h"
+
+#include <algorithm>
+
+namespace torch_ops {
+namespace {
+
+// Tuning times the plain product of contiguous matrices. Other layouts are another race, and so is
+// cuBLASLt with an epilogue that may take it a second kernel.
+bool resembles_measurement(const LinearProblem& problem, const Plan& plan) {
+  const LinearProblem measured =
+      LinearProblem::contiguous(problem.m, problem.n, problem.k, problem.dtype);
+  const auto alike = [](const MatrixLayout& a, const MatrixLayout& b) {
+    return !a.transposed && a.has_aligned_rows() == b.has_aligned_rows();
+  };
+  return alike(problem.x, measured.x) && alike(problem.weight, measured.weight) &&
+         alike(problem.out, measured.out) &&
+         (std::holds_alternative<Sm90Plan>(plan) ||
+          (problem.activation == Activation::kNone && problem.out_dtype == problem.dtype));
+}
+
+}  // namespace
+
+const Plan* TunedPlans::find(const LinearProblem& problem, const DeviceDescription& device) const {
+  const auto found = std::ranges::find_if(plans_, [&](const TunedPlan& tuned) {
+    return tuned.n == problem.n && tuned.k == problem.k && tuned.dtype == problem.dtype &&
+           tuned.weight_format == problem.weight_format && tuned.m_min <= problem.m &&
+           problem.m <= tuned.m_max && tuned.sm_count == device.sm_count &&
+           tuned.gpu == device.name;
+  });
+  return found != plans_.end() && resembles_measurement(problem, found->plan) ? &found->plan
+                                                                              : nullptr;
+}
+
+bool TunedPlans::is_only_for_others(const DeviceDescription& device) const {
+  return !plans_.empty() && std::ranges::find(plans_, device.name, &TunedPlan::gpu) == plans_.end();
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,67 @@
+// A row of kKernels at compile time, and how its consumers hold a tile.
+#pragma once
+
+#include "torch_ops/core/gemm/sm90/kernel_table.h"
+#include "torch_ops/core/gemm/sm90/tile_grid.h"
+#include "torch_ops/device/execution.cuh"
+#include "torch_ops/device/shared_memory.cuh"
+
+namespace torch_ops::sm90 {
+
+template <class ElementType, int kRow>
+struct Config {
+  using Element = ElementType;  // Of x, the bias and a 16-bit output.
+
+  static constexpr int kConsumers = kKernels[kRow].budget.consumers;
+  static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
+  static constexpr int kWeights = kKernels[kRow].weights_per_tile();
+  // A consumer has kOutputTiles MMA tiles of each weight.
+  static constexpr int kMmaTiles = kKernels[kRow].budget.mma_tiles;
+  static constexpr int kOutputTiles = kMmaTiles / kWeights;
+  static constexpr int kFragments = kKernels[kRow].budget.max_tokens / kFragmentTokens;
+
+  static constexpr int kLaunchRegisters = kKernels[kRow].launch_registers();
+  static constexpr int kConsumerRegisters = kKernels[kRow].budget.consumer_registers;
+  static constexpr bool kMovesRegisters = kConsumerRegisters > 0;
+  static constexpr int kProducerRegisters =
+      kLaunchRegisters * (kConsumers + 1) - kConsumers * kConsumerRegisters;
+
+  // One thread's share of a tile: four sums of each fragment, as wgmma.cuh lays them out.
+  using Accumulators = float[kMmaTiles][4 * kFragments];
+
+  // Which weight a consumer's MMA tile multiplies, and where it starts within the block's tile.
+  static __device__ __forceinline__ constexpr int weight_of(int mma) { return mma / kOutputTiles; }
+  static __device__ __forceinline__ constexpr int first_feature_of(int consumer, int mma) {
+    return (consumer * kOutputTiles + mma % kOutputTiles) * kMmaFeatures;
+  }
+
+  // The part of the output that it holds.
+  static __device__ __forceinline__ WorkTile part_of(WorkTile tile, int consumer, int mma) {
+    const int first = first_feature_of(consumer, mma);
+    return {tile.first_feature + first, clipped_size(first, kMmaFeatures, tile.features),
+            tile.first_token, tile.tokens, tile.layer};
+  }
+};
+
+// Within its warpgroup.
+__device__ __forceinline__ int consumer_thread() {
+  return static_cast<unsigned>(device::thread_index_afresh()) % kWarpgroupThreads;
+}
+
+// The first of this thread's two features in an MMA tile. The other is 8 further.
+__device__ __forceinline__ int thread_feature() {
+  const int thread = consumer_thread();
+  return thread / kWarpThreads * 16 + thread % kWarpThreads / 4;
+}
+
+// Named barrier 1 is for all consumers, and each has one of its own after that.
+template <class Config>
+__device__ __forceinline__ void sync_all_consumers() {
+  device::sync_threads(1, Config::kConsumerThreads);
+}
+
+__device__ __forceinline__ void sync_consumer(int consumer) {
+  device::sync_threads(2 + consumer, kWarpgroupThreads);
+}
+
+}  // namespace torch_ops::sm90

@@ -1,0 +1,58 @@
+// sums + bias, rounded to 16 bits, for each of several layers.
+#pragma once
+
+#include "gemm/sm90/epilogues/staged_output.cuh"
+
+namespace torch_ops::sm90 {
+
+template <class Config, class Scheduler>
+class BiasEpilogue {
+  using Element = typename Config::Element;
+  static constexpr int kLayers = Scheduler::kLayers;
+
+ public:
+  struct Params {
+    const Element* biases[kLayers];
+    OutputParams<kLayers> output;
+  };
+  using Maps = OutputMaps<kLayers>;
+
+  static void describe(const Launch& launch, Params& params, Maps& maps) {
+    for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
+      params.biases[i] = static_cast<const Element*>(launch.pointers[i].bias);
+    }
+    describe_outputs(launch, params.output, maps);
+  }
+
+  __device__ __forceinline__ BiasEpilogue(const Block& block, const Params& params,
+                                          const Maps& maps, int warp)
+      : block_(block), params_(params), maps_(maps), warp_(warp) {}
+
+  __device__ __forceinline__ void prefetch_before_mainloop(WorkTile tile) const {
+    prefetch_bias<Config>(params_.biases[tile.layer], tile, warp_ / 4);
+  }
+
+  __device__ __forceinline__ void prefetch_after_loads(WorkTile /*tile*/) const {}
+
+  __device__ __forceinline__ void store(WorkTile tile, typename Config::Accumulators& sums,
+                                        int last_slot) const {
+    add_bias<Config>(params_.biases[tile.layer], tile, warp_ / 4, sums);
+    const StagedOutput<Config, kLayers> output(block_, params_.output, warp_, tile, last_slot);
+    output.stage(sums);
+    output.write_out(maps_);
+  }
+
+ private:
+  const Block& block_;
+  const Params& params_;
+  const Maps& maps_;
+  int warp_;
+};
+
+template <>
+struct EpilogueOf<EpilogueKind::kBias> {
+  template <class Config, class Scheduler>
+  using Type = BiasEpilogue<Config, Scheduler>;
+};
+
+}  // namespace torch_ops::sm90

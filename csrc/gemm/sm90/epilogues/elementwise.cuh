@@ -1,0 +1,70 @@
+// What epilogues do to the sums while those are in registers, in fp32.
+#pragma once
+
+#include "gemm/sm90/config.cuh"
+#include "torch_ops/device/activation.cuh"
+
+namespace torch_ops::sm90 {
+
+// The unit of an epilogue's work is a pair of fragments: 16 tokens, and eight sums a thread.
+inline constexpr int kPairTokens = 2 * kFragmentTokens;
+inline constexpr int kPairSums = 8;
+
+// Calls visit(MMA tile, first token, index of the first sum) for the pairs that the tile reaches.
+template <class Config, class Visit>
+__device__ __forceinline__ void for_each_pair(WorkTile tile, Visit visit) {
+#pragma unroll
+  for (int pair = 0; pair < Config::kFragments / 2; ++pair) {
+    if (pair * kPairTokens >= tile.tokens) break;
+#pragma unroll
+    for (int mma = 0; mma < Config::kOutputTiles; ++mma) {
+      visit(mma, pair * kPairTokens, pair * kPairSums);
+    }
+  }
+}
+
+// Called before the mainloop, so that the bias arrives during it.
+template <class Config>
+__device__ __forceinline__ void prefetch_bias(const typename Config::Element* bias, WorkTile tile,
+                                              int consumer) {
+  if (bias == nullptr) return;
+#pragma unroll
+  for (int mma = 0; mma < Config::kOutputTiles; ++mma) {
+    const WorkTile part = Config::part_of(tile, consumer, mma);
+    if (thread_feature() < part.features) {
+      device::prefetch_to_l1(bias + part.first_feature + thread_feature());
+    }
+    __syncwarp();
+  }
+}
+
+template <class Config>
+__device__ __forceinline__ void add_bias(const typename Config::Element* bias, WorkTile tile,
+                                         int consumer, typename Config::Accumulators& sums) {
+  if (bias == nullptr) return;
+  float addends[Config::kOutputTiles][2];
+#pragma unroll
+  for (int i = 0; i < 2 * Config::kOutputTiles; ++i) {
+    const WorkTile part = Config::part_of(tile, consumer, i / 2);
+    const int feature = thread_feature() + i % 2 * 8;
+    addends[i / 2][i % 2] =
+        feature < part.features ? bias[part.first_feature + feature] : typename Config::Element{};
+  }
+  for_each_pair<Config>(tile, [&](int mma, int /*token*/, int first) {
+#pragma unroll
+    for (int i = 0; i < kPairSums; ++i) sums[mma][first + i] += addends[mma][i / 2 % 2];
+  });
+}
+
+template <class Config>
+__device__ __forceinline__ void activate(Activation activation, WorkTile tile,
+                                         typename Config::Accumulators& sums) {
+  device::with_activation(activation, [&](auto function) {
+    for_each_pair<Config>(tile, [&](int mma, int /*token*/, int first) {
+#pragma unroll
+      for (int i = first; i < first + kPairSums; ++i) sums[mma][i] = function(sums[mma][i]);
+    });
+  });
+}
+
+}  // namespace torch_ops::sm90

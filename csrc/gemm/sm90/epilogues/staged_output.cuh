@@ -1,0 +1,215 @@
+// A 16-bit output on its way through shared memory.
+//
+// The sums are transposed: a thread holds tokens of one feature, and the output wants features of
+// one token. stmatrix turns them round into the staging buffer. That takes the whole tile at once,
+// since an SM writes only 32 bytes a cycle and the tensor cores should not wait for that.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/sm90/epilogues/elementwise.cuh"
+#include "gemm/sm90/parts.cuh"
+#include "torch_ops/device/element_pair.cuh"
+#include "torch_ops/device/tma.cuh"
+
+namespace torch_ops::sm90 {
+
+// [tokens, features] in global memory.
+template <class Data>
+struct GlobalMatrix {
+  Data* data;
+  std::int64_t stride;
+};
+
+template <int kLayers>
+struct OutputParams {
+  bool is_aligned;  // The outputs and a residual can move 16 bytes at a time.
+  bool uses_tma;
+  GlobalMatrix<void> layers[kLayers];
+};
+
+template <int kLayers>
+struct OutputMaps {
+  CUtensorMap layers[kLayers][2];  // For the borrowed tokens, and for the rest.
+};
+
+template <int kLayers>
+void describe_outputs(const Launch& launch, OutputParams<kLayers>& params,
+                      OutputMaps<kLayers>& maps) {
+  const TileGrid& grid = launch.shape.grid;
+  const std::span<const LinearProblem> outputs = launch.group.outputs();
+  params.is_aligned = std::all_of(outputs.begin(), outputs.end(), [](const LinearProblem& layer) {
+    return layer.n % 8 == 0 && layer.out.has_aligned_rows() &&
+           (!layer.has_residual() || layer.residual.has_aligned_rows());
+  });
+  // TMA stores pay when there is a next tile to get on with. Their box is a whole MMA tile wide.
+  params.uses_tma = params.is_aligned && outputs[0].out_dtype == outputs[0].dtype &&
+                    grid.cluster_tile_count() > launch.shape.clusters &&
+                    grid.tile.features % kMmaFeatures == 0 && grid.cluster.split_k == 1;
+  const int borrowed = std::min(launch.shape.storage.staging.borrowed_tokens, grid.tile.tokens);
+  const int box_tokens[] = {borrowed, grid.tile.tokens - borrowed};
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const LinearProblem& layer = outputs[i];
+    params.layers[i] = {launch.pointers[i].out, layer.out.stride};
+    for (int box = 0; box < 2 && params.uses_tma; ++box) {
+      if (box_tokens[box] == 0) continue;
+      maps.layers[i][box] =
+          runtime::tensor_map({launch.pointers[i].out, layer.m, layer.n, 2 * layer.out.stride},
+                              {box_tokens[box], kMmaFeatures});
+    }
+  }
+}
+
+// One consumer's part of one tile: a swizzled row for each MMA tile and token.
+template <class Config, int kLayers>
+class StagedOutput {
+  using Element = typename Config::Element;
+  using Accumulators = typename Config::Accumulators;
+
+ public:
+  // Waits until the buffer is clear of the previous tile's output, and of operands that the other
+  // consumers are still multiplying.
+  __device__ __forceinline__ StagedOutput(const Block& block, const OutputParams<kLayers>& params,
+                                          int warp, WorkTile tile, int last_slot)
+      : storage_(block.storage), params_(params), warp_(warp), tile_(tile), last_slot_(last_slot) {
+    tma::wait_for_store_reads<0>();
+    sync_all_consumers<Config>();
+    lane_offset_ = matrix_row_offset();
+  }
+
+  __device__ __forceinline__ void stage(const Accumulators& sums) const {
+    for_each_pair<Config>(tile_, [&](int mma, int token, int first) {
+      stage_pair</*kAddsResidual=*/false>(mma, token, &sums[mma][first]);
+    });
+  }
+
+  // The residual goes into the buffer first, so ldmatrix hands it over transposed like the sums.
+  __device__ __forceinline__ void stage_plus(GlobalMatrix<const void> residual,
+                                             const Accumulators& sums) const {
+    if (params_.is_aligned) {
+      for_each_piece<uint4, const Element>(
+          residual, [](SharedAddress to, auto* from) { copy_async<16>(to, from); });
+      wait_for_async_copies();
+    } else {
+      for_each_piece<Element, const Element>(
+          residual, [](SharedAddress to, auto* from) { shared_at<Element>(to) = *from; });
+    }
+    sync_consumer(consumer());
+    for_each_pair<Config>(tile_, [&](int mma, int token, int first) {
+      stage_pair</*kAddsResidual=*/true>(mma, token, &sums[mma][first]);
+    });
+  }
+
+  __device__ __forceinline__ void write_out(const OutputMaps<kLayers>& maps) const {
+    // TMA reads the buffer next, or refills the borrowed stage.
+    if (params_.uses_tma || layout().borrowed_tokens > 0) tma::publish_shared_writes();
+    sync_consumer(consumer());
+    const GlobalMatrix<void>& out = params_.layers[tile_.layer];
+    if (params_.uses_tma) {
+      if (warp_ % 4 == 0 && elect_one_lane()) issue_tma_stores(maps.layers[tile_.layer]);
+    } else if (params_.is_aligned) {
+      for_each_piece<uint4, Element>(out, [](SharedAddress from, auto* to) {
+        *reinterpret_cast<uint4*>(to) = shared_at<uint4>(from);
+      });
+    } else {
+      for_each_piece<Element, Element>(
+          out, [](SharedAddress from, auto* to) { *to = shared_at<Element>(from); });
+    }
+  }
+
+ private:
+  // Rounds this thread's eight sums. The whole warp takes part.
+  template <bool kAddsResidual>
+  __device__ __forceinline__ void stage_pair(int mma, int first_token, const float* sums) const {
+    const SharedAddress lane_row = row(mma, first_token).address + lane_offset_;
+    std::uint32_t packed[4];
+    if constexpr (kAddsResidual) load_matrices_transposed(lane_row, packed);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float2 two{sums[2 * i], sums[2 * i + 1]};
+      if constexpr (kAddsResidual) {
+        // Never fused into an activation's last product: all kernels must round alike.
+        const float2 residual = widen_pair<Element>(packed[i]);
+        two = {__fadd_rn(two.x, residual.x), __fadd_rn(two.y, residual.y)};
+      }
+      packed[i] = round_pair<Element>(two.x, two.y);
+    }
+    store_matrices_transposed(lane_row, packed);
+  }
+
+  // The borrowed tokens go first, in a commit of their own: the producers wait for that stage.
+  __device__ __forceinline__ void issue_tma_stores(const CUtensorMap (&maps)[2]) const {
+    const int borrowed_tokens = layout().borrowed_tokens;
+#pragma unroll
+    for (int box = 0; box < 2; ++box) {
+      const int first = box == 0 ? 0 : borrowed_tokens;
+      const int end = box == 0 ? min(borrowed_tokens, tile_.tokens) : tile_.tokens;
+#pragma unroll
+      for (int mma = 0; mma < Config::kOutputTiles; ++mma) {
+        const WorkTile part = Config::part_of(tile_, consumer(), mma);
+        if (part.features == 0 || first >= end) continue;
+        tma::store(maps[box], part.first_feature, part.first_token + first,
+                   row(mma, first).address);
+      }
+      tma::commit_stores();
+    }
+  }
+
+  // Calls visit(address in the buffer, pointer into `matrix`), with adjacent threads side by side.
+  template <class Piece, class Value, class Data, class Visit>
+  __device__ __forceinline__ void for_each_piece(GlobalMatrix<Data> matrix, Visit visit) const {
+    constexpr int kFeatures = sizeof(Piece) / sizeof(Element);
+    constexpr int kTokensAtOnce = kWarpgroupThreads * kFeatures / kMmaFeatures;
+    const int own_feature = consumer_thread() * kFeatures % kMmaFeatures;
+    const int own_token = consumer_thread() * kFeatures / kMmaFeatures;
+#pragma unroll 1
+    for (int mma = 0; mma < Config::kOutputTiles; ++mma) {
+      const WorkTile part = Config::part_of(tile_, consumer(), mma);
+      const int tokens = own_feature < part.features ? part.tokens : 0;
+      Value* global = static_cast<Value*>(matrix.data) +
+                      (part.first_token + own_token) * matrix.stride +
+                      (part.first_feature + own_feature);
+#pragma unroll(kFeatures == 1 ? 1 : 2)
+      for (int first = 0; first < part.tokens; first += kPairTokens) {
+#pragma unroll
+        for (int step = 0; step < kPairTokens; step += kTokensAtOnce) {
+          const int token = own_token + step;
+          const int offset =
+              swizzled_offset(token, own_feature / 8) + own_feature % 8 * sizeof(Element);
+          if (first + token < tokens) visit(row(mma, first).address + offset, global);
+          global += kTokensAtOnce * matrix.stride;
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ SharedPointer<SwizzledRow> row(int mma, int token) const {
+    const int index = consumer() * Config::kOutputTiles + mma;
+    const int borrowed_tokens = layout().borrowed_tokens;
+    const auto borrowed = storage_.borrowed_staging(last_slot_) + index * borrowed_tokens;
+    const auto staged = storage_.staging() + (index * layout().tokens - borrowed_tokens);
+    return SharedPointer<SwizzledRow>{token < borrowed_tokens ? borrowed.address : staged.address} +
+           token;
+  }
+
+  // Each lane addresses one row of four 8 x 8 matrices: this warp's 16 features by 16 tokens.
+  static __device__ __forceinline__ int matrix_row_offset() {
+    const int thread = consumer_thread();
+    const int lane = thread % kWarpThreads;
+    return swizzled_offset(lane / 16 * 8 + lane % 8, thread / kWarpThreads * 2 + lane / 8 % 2);
+  }
+
+  __device__ __forceinline__ const StagingLayout& layout() const {
+    return storage_.layout().staging;
+  }
+  __device__ __forceinline__ int consumer() const { return warp_ / 4; }
+
+  const SharedStorage& storage_;
+  const OutputParams<kLayers>& params_;
+  int warp_;
+  WorkTile tile_;
+  int last_slot_;
+  int lane_offset_;
+};
+
+}  // namespace torch_ops::sm90

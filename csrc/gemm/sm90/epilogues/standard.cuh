@@ -1,0 +1,91 @@
+// activation(sums + bias) + residual for one layer: rounded once to 16 bits, or left in fp32.
+#pragma once
+
+#include "gemm/sm90/epilogues/fp32_output.cuh"
+#include "gemm/sm90/epilogues/staged_output.cuh"
+
+namespace torch_ops::sm90 {
+
+template <class Config, class Scheduler>
+class StandardEpilogue {
+  using Element = typename Config::Element;
+  static_assert(Scheduler::kLayers == 1);
+
+ public:
+  struct Params {
+    const Element* bias;
+    GlobalMatrix<const void> residual;
+    Activation activation;
+    bool is_fp32;
+    OutputParams<1> output;
+  };
+  using Maps = OutputMaps<1>;
+
+  static void describe(const Launch& launch, Params& params, Maps& maps) {
+    const LinearProblem& layer = launch.group.first();
+    params.bias = static_cast<const Element*>(launch.pointers[0].bias);
+    params.residual = {launch.pointers[0].residual, layer.residual.stride};
+    params.activation = layer.activation;
+    params.is_fp32 = layer.out_dtype == DType::kFloat32;
+    describe_outputs(launch, params.output, maps);
+  }
+
+  __device__ __forceinline__ StandardEpilogue(const Block& block, const Params& params,
+                                              const Maps& maps, int warp)
+      : block_(block), params_(params), maps_(maps), warp_(warp) {}
+
+  __device__ __forceinline__ void prefetch_before_mainloop(WorkTile tile) const {
+    prefetch_bias<Config>(params_.bias, tile, warp_ / 4);
+  }
+
+  // The residual, to L2. The ring is still full, so it has that long to arrive. Any earlier, and
+  // the operands would push it out again.
+  __device__ __forceinline__ void prefetch_after_loads(WorkTile tile) const {
+    if (params_.residual.data == nullptr) return;
+    constexpr int kSectorBytes = 32;
+    const int element_bytes = params_.is_fp32 ? 4 : 2;
+    const int lane = thread_index_afresh() % kWarpThreads;
+#pragma unroll 1
+    for (int token = lane / 4; token < tile.tokens; token += kWarpThreads / 4) {
+      const std::int64_t first =
+          (tile.first_token + token) * params_.residual.stride + tile.first_feature;
+      const char* row = static_cast<const char*>(params_.residual.data) + first * element_bytes;
+#pragma unroll 1
+      for (int byte = lane % 4 * kSectorBytes; byte < tile.features * element_bytes;
+           byte += 4 * kSectorBytes) {
+        prefetch_to_l2(row + byte);
+      }
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void store(WorkTile tile, typename Config::Accumulators& sums,
+                                        int last_slot) const {
+    add_bias<Config>(params_.bias, tile, warp_ / 4, sums);
+    activate<Config>(params_.activation, tile, sums);
+    if (params_.is_fp32) {
+      return store_fp32<Config>(params_.output.layers[0], params_.residual, tile, warp_ / 4, sums);
+    }
+    const StagedOutput<Config, 1> output(block_, params_.output, warp_, tile, last_slot);
+    if (params_.residual.data != nullptr) {
+      output.stage_plus(params_.residual, sums);
+    } else {
+      output.stage(sums);
+    }
+    output.write_out(maps_);
+  }
+
+ private:
+  const Block& block_;
+  const Params& params_;
+  const Maps& maps_;
+  int warp_;
+};
+
+template <>
+struct EpilogueOf<EpilogueKind::kStandard> {
+  template <class Config, class Scheduler>
+  using Type = StandardEpilogue<Config, Scheduler>;
+};
+
+}  // namespace torch_ops::sm90

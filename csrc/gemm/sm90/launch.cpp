@@ -1,0 +1,69 @@
+#include "gemm/sm90/launch.h"
+
+#include <algorithm>
+
+#include "gemm/sm90/repack.h"
+#include "torch_ops/runtime/launch.h"
+
+namespace torch_ops::sm90 {
+
+OperandMaps OperandMaps::of(const runtime::TmaMatrix& matrix, runtime::TmaBox tile) {
+  OperandMaps maps{};
+  if (matrix.rows >= tile.rows) maps.full = runtime::tensor_map(matrix, tile);
+  tile.rows = static_cast<int>(matrix.rows % tile.rows);
+  if (tile.rows > 0) maps.edge = runtime::tensor_map(matrix, tile);
+  return maps;
+}
+
+OperandMaps Launch::map_dense_operand(const void* data, const MatrixLayout& layout,
+                                      std::int64_t rows, int tile_rows) {
+  const std::int64_t k = group.first().k;
+  std::int64_t stride = layout.stride;
+  if (!layout.has_aligned_rows()) {
+    stride = repacked_stride(group.first());
+    repack_rows(data, layout, rows, k, free_workspace, stride, stream);
+    data = free_workspace;
+    free_workspace += 2 * rows * stride;
+  }
+  return OperandMaps::of({data, rows, k, 2 * stride}, {tile_rows, kTileK});
+}
+
+// A few readers in one wave are close enough in time to count as one.
+bool Launch::evicts_weight_first() const {
+  const TileGrid& grid = shape.grid;
+  const bool is_one_wave =
+      grid.cluster_tile_count() <= device.resident_clusters[grid.cluster.blocks()];
+  return grid.cluster_tiles.tokens <= (is_one_wave ? 4 : 1);
+}
+
+bool Launch::evicts_x_first() const {
+  constexpr std::int64_t kL2Bytes = 50 << 20;
+  return shape.grid.cluster_tiles.features == 1 && group.first().m * group.first().k * 2 > kL2Bytes;
+}
+
+// About what DRAM delivers between one kernel's last load and the next one's first. More than that
+// only delays the loads proper.
+int Launch::prefetched_k_tiles() const {
+  constexpr int kBytesPerSm = 44 * 1024;
+  constexpr int kMostBytesPerBlock = 128 * 1024;
+  const TileGrid& grid = shape.grid;
+  const int clusters =
+      std::min(grid.cluster_tiles.features, device.resident_clusters[grid.cluster.blocks()]);
+  const int blocks = clusters * grid.cluster.along_features() * grid.cluster.split_k;
+  // The gated decode kernel gains 1% from as much for each of its weights.
+  const KernelRow& kernel = kKernels[shape.kernel];
+  const int shares = kernel.budget.max_tokens <= 32 ? kernel.weights_per_tile() : 1;
+  const int bytes = std::min(shares * kBytesPerSm * device.sm_count / blocks, kMostBytesPerBlock);
+  return ceil_div(bytes, kernel.weights_per_tile() * shape.storage.ring.weight_bytes);
+}
+
+void Launch::run(const void* kernel, void* params) const {
+  const int cluster_blocks = shape.grid.cluster.blocks();
+  const runtime::Grid grid{
+      .blocks = shape.clusters * cluster_blocks,
+      .threads = dim3(kKernels[shape.kernel].threads(shape.weight_piece_bytes > 0)),
+      .shared_bytes = static_cast<std::size_t>(shape.storage.total_bytes())};
+  runtime::launch_clusters_early(kernel, grid, cluster_blocks, stream, &params);
+}
+
+}  // namespace torch_ops::sm90

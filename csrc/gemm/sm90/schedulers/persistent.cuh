@@ -1,0 +1,39 @@
+// The loop over a grid that the host knows. Cluster c of C takes cluster tiles c, c + C, and so on.
+#pragma once
+
+#include "gemm/sm90/parts.cuh"
+
+namespace torch_ops::sm90 {
+
+// `Layers` is the Params: it finds the layer of a tile of the grid.
+template <class Layers>
+class PersistentScheduler {
+ public:
+  using Params = Layers;
+  static constexpr int kLayers = Layers::kMost;
+
+  static Params describe(const Launch& launch) { return Layers::of(launch); }
+
+  __device__ __forceinline__ PersistentScheduler(const Block& block, const Layers& layers)
+      : block_(block), layers_(layers) {}
+
+  __device__ __forceinline__ WorkTile first_tile() const { return tile(cluster::index()); }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each_tile(Visit visit) const {
+    const int count = block_.grid.cluster_tile_count();
+    for (int index = cluster::index(); index < count; index += cluster::count()) {
+      visit(tile(index), /*is_last=*/index + cluster::count() >= count);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ WorkTile tile(int index) const {
+    return layers_.locate(block_.grid.work_tile(index, block_.coord()), block_.grid);
+  }
+
+  const Block& block_;
+  const Layers& layers_;
+};
+
+}  // namespace torch_ops::sm90

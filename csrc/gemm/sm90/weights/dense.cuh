@@ -1,0 +1,122 @@
+// 16-bit weights: TMA swizzles them into a stage, and wgmma reads them from there.
+#pragma once
+
+#include "gemm/sm90/parts.cuh"
+#include "gemm/sm90/producer.cuh"
+
+namespace torch_ops::sm90 {
+
+template <class Config, class Scheduler>
+class DenseWeights {
+ public:
+  // A gated layer's up weight follows its gate's.
+  static constexpr int kMatrices = Scheduler::kLayers * Config::kWeights;
+
+  struct Params {
+    int prefetched_k_tiles;
+    bool evict_first;
+  };
+  struct Maps {
+    OperandMaps weights[kMatrices];
+  };
+
+  static void describe(Launch& launch, Params& params, Maps& maps) {
+    params = {launch.prefetched_k_tiles(), launch.evicts_weight_first()};
+    for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
+      const LinearProblem& layer = launch.group.layers()[i];
+      maps.weights[i] = launch.map_dense_operand(launch.pointers[i].weight, layer.weight, layer.n,
+                                                 launch.shape.grid.tile.features);
+    }
+  }
+
+  __device__ __forceinline__ DenseWeights(const Block& block, const Params& params,
+                                          const Maps& maps)
+      : block_(block), params_(params), maps_(maps) {}
+
+  __device__ __forceinline__ int arrivals() const { return 1; }
+
+  __device__ __forceinline__ void prefetch_descriptors(WorkTile tile) const {
+    for (int w = 0; w < Config::kWeights; ++w) tma::prefetch_descriptor(map(tile, w));
+  }
+
+  // Keeps DRAM busy while the previous kernel ends. That kernel may be writing this very weight,
+  // so nothing goes further than L2.
+  __device__ __forceinline__ void prefetch_to_l2(WorkTile tile) const {
+    const KRange range = block_.k_range();
+    const bool is_first_reader = tile.first_token == 0 && tile.features > 0;
+    const int end =
+        range.first + (is_first_reader ? min(range.count, params_.prefetched_k_tiles) : 0);
+    const CachePolicy policy = cache_policy(params_.evict_first);
+    if (elect_one_lane()) {
+#pragma unroll 1
+      for (int k = range.first; k < end; ++k) {
+        for (int w = 0; w < Config::kWeights; ++w) {
+          tma::prefetch_to_l2(map(tile, w), k * kTileK, tile.first_feature, policy);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void produce(const Scheduler& scheduler, int warp) const {
+    if (warp > 0) return;
+    with_tma_producer(block_, block_.weight_peer_bit(), params_.evict_first, [&](auto producer) {
+      scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
+        tile.first_feature = warp_uniform(tile.first_feature);
+        tile.features = warp_uniform(tile.features);
+        if constexpr (Scheduler::kLayers > 1) tile.layer = warp_uniform(tile.layer);
+        const int bytes = Config::kWeights * tile.features * kSwizzleRowBytes;
+        producer.load_tile(bytes, [&](KTile k_tile, int k, auto copy) {
+          for (int w = 0; w < Config::kWeights; ++w) {
+            copy(k_tile.weight(w), map(tile, w), k * kTileK, tile.first_feature);
+          }
+        });
+      });
+    });
+    let_next_kernel_start();
+  }
+
+  __device__ __forceinline__ void acquire_stage() const {}
+
+  // An MMA tile that is not full also multiplies whatever lies behind it. Those sums are never
+  // stored.
+  template <int kTokens>
+  __device__ __forceinline__ void multiply(typename Config::Accumulators& sums, KTile k_tile,
+                                           int consumer, int k) const {
+    constexpr int kMmaKBytes = 32;
+    const auto weights = [&](int mma) {
+      return k_tile.weight_operand(Config::weight_of(mma))
+          .plus_bytes(Config::first_feature_of(consumer, mma) * kSwizzleRowBytes);
+    };
+    wgmma::begin_group();
+#pragma unroll
+    for (int byte = 0; byte < kSwizzleRowBytes; byte += kMmaKBytes) {
+#pragma unroll
+      for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
+        wgmma::multiply<typename Config::Element, kTokens>(sums[mma], weights(mma).plus_bytes(byte),
+                                                           k_tile.x_operand().plus_bytes(byte),
+                                                           /*accumulate=*/k > 0 || byte > 0);
+      }
+    }
+    wgmma::commit_group();
+  }
+
+  __device__ __forceinline__ void finish(typename Config::Accumulators& /*sums*/, WorkTile /*tile*/,
+                                         int /*consumer*/) const {}
+
+ private:
+  __device__ __forceinline__ const CUtensorMap& map(WorkTile tile, int weight) const {
+    return maps_.weights[tile.layer + weight].choose(tile.features < block_.grid.tile.features);
+  }
+
+  const Block& block_;
+  const Params& params_;
+  const Maps& maps_;
+};
+
+template <>
+struct WeightPathOf<kDenseWeights> {
+  template <class Config, class Scheduler>
+  using Type = DenseWeights<Config, Scheduler>;
+};
+
+}  // namespace torch_ops::sm90

@@ -1,0 +1,65 @@
+// The checks that all operators share, on every device.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+
+namespace torch_ops::ops {
+
+using at::Tensor;
+using TensorTest = bool (*)(const Tensor&);
+
+// An argument as an error calls it: "weight", or "weights[2]".
+struct ArgumentName {
+  const char* name;
+  std::optional<std::size_t> index;
+
+  ArgumentName(const char* name, std::optional<std::size_t> index = {})
+      : name(name), index(index) {}
+};
+
+std::string name_of(ArgumentName argument);
+std::string name_of(at::ScalarType dtype);
+
+// With symbolic sizes this adds a run-time assertion, where a comparison would force a recompile.
+bool expect_equal(const c10::SymInt& a, const c10::SymInt& b);
+bool expect_broadcast(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape);
+
+bool is_supported(at::ScalarType dtype);
+
+// Each check raises an error that names the operator. The lead is the argument whose device and
+// dtype the others must have, and the constructor checks it.
+class ArgumentChecks {
+ public:
+  static constexpr bool kComplexToo = true;
+
+  ArgumentChecks(const char* op, const char* lead_name, const Tensor& lead,
+                 bool complex_too = false);
+
+  void on_lead_device(ArgumentName name, const Tensor& tensor) const;
+  void like_lead(ArgumentName name, const Tensor& tensor) const;
+  void like_result(ArgumentName name, const Tensor& tensor, c10::SymIntArrayRef shape,
+                   at::ScalarType dtype) const;
+  void shape(ArgumentName name, const Tensor& tensor, c10::SymIntArrayRef shape) const;
+  void writable(ArgumentName name, const Tensor& tensor) const;
+  void real(ArgumentName name, const at::Scalar& number) const;
+  void result_dtype(at::ScalarType dtype) const;
+
+ protected:
+  [[nodiscard]] const char* op() const { return op_; }
+  [[nodiscard]] const Tensor& lead() const { return lead_; }
+  // Not None, dense, and with memory for all its elements.
+  void is_tensor(ArgumentName name, const Tensor& tensor) const;
+
+ private:
+  void beside_lead(ArgumentName name, const Tensor& tensor, at::ScalarType dtype,
+                   const char* dtype_owner) const;
+
+  const char* op_;
+  const char* lead_name_;
+  const Tensor& lead_;
+};
+
+}  // namespace torch_ops::ops

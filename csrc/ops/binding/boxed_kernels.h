@@ -1,0 +1,33 @@
+// For kernels that serve many operators, and so find their arguments on a stack.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <span>
+#include <string_view>
+
+namespace torch_ops::ops {
+
+inline std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op,
+                                           torch::jit::Stack& stack) {
+  return std::span(stack).last(op.schema().arguments().size());
+}
+
+inline std::string_view python_name(const c10::OperatorHandle& op) {
+  const std::string_view qualified = op.schema().name();
+  const std::string_view name = qualified.substr(qualified.rfind(':') + 1);
+  return name.substr(0, name.rfind("_out"));
+}
+
+template <auto kFunction>
+void register_boxed(torch::Library& library, const char* name, c10::DispatchKey key) {
+  library.impl(name, key, torch::CppFunction::makeFromBoxedFunction<kFunction>());
+}
+
+// Each is in the file of that name.
+void register_lazy_arguments(torch::Library& library, const char* name);
+void register_other_layouts(torch::Library& library, const char* name);
+void register_written_argument(torch::Library& library, const char* name);
+
+}  // namespace torch_ops::ops

@@ -1,0 +1,137 @@
+// From Python to the dispatcher without torch.ops' boxing, which costs as much as a launch.
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <optional>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "ops/binding/module.h"
+#include "ops/binding/operator.h"
+
+namespace torch_ops::ops {
+
+// Each read() takes the plain type and declines anything else.
+inline bool read(py::handle object, at::Tensor& value) {
+  if (!THPVariable_CheckExact(object.ptr())) return false;
+  value = THPVariable_Unpack(object.ptr());
+  return true;
+}
+
+inline bool read(py::handle object, bool& value) {
+  value = object.ptr() == Py_True;
+  return PyBool_Check(object.ptr());
+}
+
+inline bool read(py::handle object, std::string_view& value) {
+  if (!PyUnicode_CheckExact(object.ptr())) return false;
+  value = object.cast<std::string_view>();
+  return true;
+}
+
+inline bool read(py::handle object, at::ScalarType& value) {
+  if (!THPDtype_Check(object.ptr())) return false;
+  value = reinterpret_cast<THPDtype*>(object.ptr())->scalar_type;
+  return true;
+}
+
+inline bool read(py::handle object, at::Scalar& value) {
+  if (PyFloat_CheckExact(object.ptr())) {
+    value = PyFloat_AS_DOUBLE(object.ptr());
+    return true;
+  }
+  if (!PyLong_CheckExact(object.ptr())) return false;
+  int overflow = 0;
+  value = static_cast<std::int64_t>(PyLong_AsLongLongAndOverflow(object.ptr(), &overflow));
+  return overflow == 0;
+}
+
+inline bool read(py::handle object, std::int64_t& value) {
+  at::Scalar number;
+  if (!PyLong_CheckExact(object.ptr()) || !read(object, number)) return false;
+  value = number.toLong();
+  return true;
+}
+
+inline bool read(py::handle object, c10::SymInt& value) {
+  std::int64_t number = 0;
+  if (!read(object, number)) return false;
+  value = number;
+  return true;
+}
+
+template <class Value>
+bool read(py::handle object, std::optional<Value>& value) {
+  return object.is_none() || read(object, value.emplace());
+}
+
+template <class Value>
+bool read(py::handle object, std::vector<Value>& values) {
+  if (!PyList_CheckExact(object.ptr()) && !PyTuple_CheckExact(object.ptr())) return false;
+  for (const py::handle item : object) {
+    if (!read(item, values.emplace_back())) return false;
+  }
+  return true;
+}
+
+template <class>
+using HandleFor = py::handle;
+
+// None where __torch_function__ may have a say or an argument has another type: those are the cases
+// for torch.ops. A function that writes its first argument gives that back.
+template <class Result, class... Arguments>
+py::object attempt(Result (*function)(Arguments...), HandleFor<Arguments>... objects) {
+  std::tuple<std::remove_cvref_t<Arguments>...> values;
+  const auto read_all = [&](auto&... value) { return (read(objects, value) && ...); };
+  if (at::impl::torch_function_mode_enabled() || !std::apply(read_all, values)) return py::none();
+  const auto call = [&] {
+    const py::gil_scoped_release unlocked;
+    return std::apply(function, values);
+  };
+  if constexpr (std::is_void_v<Result>) {
+    call();
+    return py::cast(std::get<0>(values));
+  } else {
+    return py::cast(call());
+  }
+}
+
+template <class Result, class... Arguments, class... Overloads>
+void bind_attempts(py::module_& module, const std::string& name, Result (*function)(Arguments...),
+                   Overloads... overloads) {
+  const auto attempt_each = [=](HandleFor<Arguments>... objects) {
+    py::object result = attempt(function, objects...);
+    [[maybe_unused]] const auto if_declined = [&](auto overload) {
+      if (result.is_none()) result = attempt(overload, objects...);
+    };
+    (if_declined(overloads), ...);
+    return result;
+  };
+  module.def(("try_" + name).c_str(), torch::wrap_pybind_function(attempt_each));
+}
+
+template <class Call, class... Out>
+inline constexpr auto kDispatchFromPython =
+    &SignatureOf<Call, Out...>::template from_python<&dispatch<Call, Out...>>;
+
+// Binds `try_<name>`, which takes all of the schema's arguments by position.
+template <OperatorCall Call, OperatorCall... Overloads>
+void bind_fast_path(py::module_& module) {
+  bind_attempts(module, operator_name<Call>(), kDispatchFromPython<Call>,
+                kDispatchFromPython<Overloads>...);
+}
+
+// And `try_<name>_out`.
+template <OperatorCall Call>
+void bind_fast_path_with_out(py::module_& module) {
+  bind_fast_path<Call>(module);
+  bind_attempts(module, operator_name<Call, Tensor>(), kDispatchFromPython<Call, Tensor>);
+}
+
+}  // namespace torch_ops::ops

@@ -1,0 +1,45 @@
+// Lazily negated or conjugated arguments. PyTorch's own fallback copies them unchecked, and expects
+// an operator that writes one to return it.
+#include "ops/binding/boxed_kernels.h"
+#include "ops/binding/storage_check.h"
+
+namespace torch_ops::ops {
+namespace {
+
+template <c10::DispatchKey kLazy>
+c10::IValue resolved(std::string_view op, ArgumentName name, const c10::IValue& argument) {
+  if (argument.isList()) {
+    const c10::impl::GenericList items = argument.toList().copy();
+    for (std::size_t i = 0; i < items.size(); ++i) {
+      items.set(i, resolved<kLazy>(op, {name.name, i}, items.get(i)));
+    }
+    return items;
+  }
+  if (!argument.isTensor() || !argument.toTensor().key_set().has(kLazy)) return argument;
+  check_storage(op, name, argument.toTensor());
+  return argument.toTensor().clone();
+}
+
+template <c10::DispatchKey kLazy>
+void resolve_arguments(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                       torch::jit::Stack* stack) {
+  const std::span arguments = arguments_of(op, *stack);
+  const Tensor first = arguments.front().toTensor();
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const char* name = op.schema().arguments()[i].name().c_str();
+    arguments[i] = resolved<kLazy>(python_name(op), name, arguments[i]);
+  }
+  const Tensor resolved_first = arguments.front().toTensor();
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kLazy), stack);
+  if (op.schema().is_mutable() && first.key_set().has(kLazy)) first.copy_(resolved_first);
+}
+
+}  // namespace
+
+void register_lazy_arguments(torch::Library& library, const char* name) {
+  using enum c10::DispatchKey;
+  register_boxed<resolve_arguments<Negative>>(library, name, Negative);
+  register_boxed<resolve_arguments<Conjugate>>(library, name, Conjugate);
+}
+
+}  // namespace torch_ops::ops

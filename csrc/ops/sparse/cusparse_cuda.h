@@ -1,0 +1,16 @@
+// The sparse products on cuSPARSE.
+#pragma once
+
+#include "ops/sparse/call.h"
+#include "torch_ops/sparse.h"
+
+namespace torch_ops::ops::sparse {
+
+// Computes `product`, which is the call as our own kernels would take it. Returns false, with
+// nothing written, where cuSPARSE cannot be relied on.
+bool try_cusparse(const SparseCall& call, sparse::Product product, const Tensor& out);
+
+// Frees what try_cusparse keeps for a pattern, unless a captured graph still reads it.
+void release_cusparse(const Tensor& pattern);
+
+}  // namespace torch_ops::ops::sparse

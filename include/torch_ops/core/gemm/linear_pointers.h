@@ -1,0 +1,15 @@
+#pragma once
+
+namespace torch_ops {
+
+// Where a LinearProblem's operands lie. They must be aligned as the problem says. `out` may be
+// `residual`, and overlaps nothing else.
+struct LinearPointers {
+  const void* x = nullptr;
+  const void* weight = nullptr;
+  const void* bias = nullptr;
+  const void* residual = nullptr;
+  void* out = nullptr;
+};
+
+}  // namespace torch_ops

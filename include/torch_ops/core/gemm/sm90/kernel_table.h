@@ -1,0 +1,91 @@
+// The Hopper kernels that are compiled, as the planner sees them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "torch_ops/core/arithmetic.h"
+#include "torch_ops/core/gemm/sm90/sizes.h"
+#include "torch_ops/core/gemm/weight_format.h"
+
+namespace torch_ops::sm90 {
+
+// Each value names a file in csrc/gemm/sm90/weights, schedulers or epilogues.
+struct WeightPathKind {
+  WeightFormat format;
+  int copier_warps = 0;  // That stand in for TMA where it cannot address a weight.
+};
+inline constexpr WeightPathKind kDenseWeights{};
+inline constexpr WeightPathKind kUnalignedWeights{.format = {}, .copier_warps = 3};
+
+enum class SchedulerKind : std::uint8_t { kOneLayer, kSiblings };
+enum class EpilogueKind : std::uint8_t { kStandard, kBias, kGated };
+
+// Who holds how large an accumulator, which is all that sets the registers. The tile's size within
+// that, the stages, the cluster and the split are run-time arguments.
+struct RegisterBudget {
+  int consumers;      // Warpgroups that multiply.
+  int mma_tiles;      // For each of them.
+  int max_tokens;     // A multiple of 16.
+  int blocks_per_sm;  // That the registers must allow.
+  // With setmaxnreg, what a consumer thread has once the producers gave up theirs; else 0.
+  int consumer_registers = 0;
+};
+
+struct KernelRow {
+  WeightPathKind weights;
+  SchedulerKind scheduler;
+  EpilogueKind epilogue;
+  RegisterBudget budget;
+
+  // A gated consumer's two MMA tiles are the same features of the gate and the up weight.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int weights_per_tile() const {
+    return epilogue == EpilogueKind::kGated ? 2 : 1;
+  }
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int max_features() const {
+    return budget.consumers * budget.mma_tiles / weights_per_tile() * kMmaFeatures;
+  }
+  // After the consumers come x's producer warp and the weight's, or its copier warps.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int threads(bool with_copiers = false) const {
+    const int producers = (1 + (with_copiers ? weights.copier_warps : 1)) * kWarpThreads;
+    // setmaxnreg acts on whole warpgroups.
+    return budget.consumers * kWarpgroupThreads +
+           (budget.consumer_registers > 0 ? kWarpgroupThreads : producers);
+  }
+  // Each quarter of an SM has 512 registers a lane for its warps, handed out in eights.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int launch_registers() const {
+    return 512 / ceil_div(budget.blocks_per_sm * threads() / kWarpThreads, 4) / 8 * 8;
+  }
+};
+
+// A tile runs on the first row that suits its layers and holds it. The build compiles one file for
+// each line that starts with `KernelRow{`.
+inline constexpr auto kKernels = [] {
+  using enum SchedulerKind;
+  using enum EpilogueKind;
+  return std::array{
+      // Decode. Its code is short, which counts when it has to come from DRAM.
+      KernelRow{kUnalignedWeights, kOneLayer, kStandard, {1, 1, 32, 2}},
+      KernelRow{kUnalignedWeights, kOneLayer, kStandard, {1, 1, 256, 2}},
+      // The widest tile of 128 features that still leaves half the SM to the next kernel.
+      KernelRow{kUnalignedWeights, kOneLayer, kStandard, {2, 1, 96, 2}},
+      KernelRow{kUnalignedWeights, kOneLayer, kStandard, {2, 1, 256, 1}},
+      // The largest tiles read the least for each FLOP. They leave no registers for copiers.
+      KernelRow{kDenseWeights, kOneLayer, kStandard, {3, 1, 192, 1, 152}},
+      KernelRow{kDenseWeights, kOneLayer, kStandard, {2, 2, 192, 1, 240}},
+
+      KernelRow{kUnalignedWeights, kOneLayer, kGated, {1, 2, 32, 2}},
+      KernelRow{kUnalignedWeights, kOneLayer, kGated, {1, 2, 128, 2}},
+      KernelRow{kDenseWeights, kOneLayer, kGated, {2, 2, 192, 1, 240}},
+
+      // Choosing among weights at run time would cost a single layer 0.1 to 0.4 us.
+      KernelRow{kUnalignedWeights, kSiblings, kBias, {1, 1, 32, 2}},
+      KernelRow{kUnalignedWeights, kSiblings, kBias, {1, 1, 256, 2}},
+      KernelRow{kUnalignedWeights, kSiblings, kBias, {2, 1, 96, 2}},
+      KernelRow{kUnalignedWeights, kSiblings, kBias, {2, 1, 256, 1}},
+      KernelRow{kDenseWeights, kSiblings, kBias, {3, 1, 192, 1, 152}},
+      KernelRow{kDenseWeights, kSiblings, kBias, {2, 2, 192, 1, 240}},
+  };
+}();
+
+}  // namespace torch_ops::sm90

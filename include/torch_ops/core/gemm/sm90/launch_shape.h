@@ -1,0 +1,40 @@
+// What an Sm90Plan comes to on a given problem and device: the kernel, its grid and its memory.
+#pragma once
+
+#include <cstdint>
+
+#include "torch_ops/core/device_description.h"
+#include "torch_ops/core/gemm/linear_group.h"
+#include "torch_ops/core/gemm/plan.h"
+#include "torch_ops/core/gemm/sm90/kernel_table.h"
+#include "torch_ops/core/gemm/sm90/storage_layout.h"
+#include "torch_ops/core/gemm/sm90/tile_grid.h"
+
+namespace torch_ops::sm90 {
+
+struct LaunchShape {
+  int kernel;  // A row of kKernels.
+  int clusters;
+  TileGrid grid;
+  LayerBoundaries layers;
+  StorageLayout storage;
+  // What one feature's weights for one k-tile take in global memory, on average.
+  double feature_bytes;
+  // If TMA cannot address a weight, copier warps bring all weights, in pieces of this size. Where
+  // they cannot either, that weight is first copied to the workspace, as is such an x.
+  int weight_piece_bytes;
+  std::int64_t repacked_weight_bytes;
+  std::int64_t repacked_x_bytes;
+};
+
+// Why no Sm90Plan can run this type, or this problem; else null.
+const char* obstacle(DType dtype, const DeviceDescription& device);
+const char* obstacle(const LinearGroup& group, const DeviceDescription& device);
+
+// Why this plan cannot, or null, in which case `shape` is filled in.
+const char* lay_out(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
+                    LaunchShape& shape);
+
+std::int64_t repacked_stride(const LinearProblem& problem);
+
+}  // namespace torch_ops::sm90

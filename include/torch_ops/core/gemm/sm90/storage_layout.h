@@ -1,0 +1,80 @@
+// A block's shared memory. Its sizes are run-time values, so the host lays it out here, and the
+// kernel's SharedStorage turns the layout into typed views.
+//
+//   | stage 0 | stage 1 | ... | partial sums, or staged output | barriers |
+//
+//   a stage  = | k-tile | k-tile | ...
+//   a k-tile = | weight | (up weight) | x |
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "torch_ops/core/gemm/sm90/kernel_table.h"
+#include "torch_ops/core/gemm/sm90/tile_grid.h"
+
+namespace torch_ops::sm90 {
+
+struct Barriers {
+  struct {
+    std::uint64_t full;
+    std::uint64_t empty;
+  } stages[kMaxStages];
+  std::uint64_t partials;
+};
+
+// One fragment of a consumer's accumulators: the unit that blocks exchange under split-K.
+struct PartialFragment {
+  float by_thread[kWarpgroupThreads][4];
+};
+
+// The ring buffer of stages, which starts the shared memory.
+struct RingLayout {
+  int stages;
+  int k_tiles_per_stage;
+  int stage_bytes;
+  int k_tile_bytes;
+  int weight_bytes;  // Of each weight in a k-tile.
+  int x_offset;      // In a k-tile.
+};
+
+// Where a block receives the partial sums of the fragments that it finishes under split-K.
+struct PartialsLayout {
+  int offset;
+  int fragments;       // That each block finishes, of each MMA tile.
+  bool overlays_ring;  // If there is no room behind it.
+};
+
+// Where the output waits to be stored. A block with a single tile is done with the ring by then,
+// and stages over it. Otherwise the ring is refilling, and the output goes behind it. The first
+// tokens, if not all fit there, borrow the stage that was read last.
+struct StagingLayout {
+  int offset;
+  int tokens;
+  int borrowed_tokens;
+};
+
+struct StorageLayout {
+  RingLayout ring;
+  PartialsLayout partials;
+  StagingLayout staging;
+  int barriers_offset;
+
+  [[nodiscard]] constexpr int total_bytes() const {
+    return barriers_offset + static_cast<int>(sizeof(Barriers));
+  }
+};
+
+struct StorageNeeds {
+  const KernelRow& kernel;
+  const TileGrid& grid;
+  int feature_bytes;  // Of one feature's weights in a k-tile.
+  int tiles_per_block;
+  int k_tiles_per_stage;  // At most.
+  int budget_bytes;
+};
+
+// Nothing if the budget does not hold a working ring.
+std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs);
+
+}  // namespace torch_ops::sm90

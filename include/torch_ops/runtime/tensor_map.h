@@ -1,0 +1,28 @@
+// Describes a matrix to TMA.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace torch_ops::runtime {
+
+// `data` and `stride_bytes` must be multiples of 16.
+struct TmaMatrix {
+  const void* data;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t stride_bytes;
+  CUtensorMapDataType element = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+};
+
+// What one copy moves. Elements outside the matrix load as zero and are not stored.
+struct TmaBox {
+  int rows;
+  int columns;
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
+};
+
+CUtensorMap tensor_map(const TmaMatrix& matrix, const TmaBox& box);
+
+}  // namespace torch_ops::runtime

@@ -1,0 +1,145 @@
+"""A short tour of the kernels' paths: what `make sanitize` runs under compute-sanitizer.
+
+It has every kernel but the multicast one, which one GPU cannot run.
+The tensors have no padding around them, so that memcheck sees any access beyond their ends.
+"""
+
+import pytest
+import torch
+
+from tests.gemm.test_linear_plans import epilogues, name
+from tests.support.oracle import (
+    assert_equal,
+    assert_gated_exact,
+    assert_multi_exact,
+    rounded_once,
+    ternary,
+)
+from tests.support.sparse_oracle import assert_product_exact, dense, load, popular_pattern
+from torch_ops import _C, cuda, dot, linear, saxpy, scale_, sparse, tuning
+
+pytestmark = pytest.mark.hopper
+
+SPARSE_DTYPES = [
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+]
+
+
+def stops(rows, tokens):
+    """M, N, K and the plan."""
+    return {
+        "one tile": (tokens - 3, rows - 8, 456, name(rows, tokens)),
+        "2 x 2 multicast": (2 * tokens + 5, 2 * rows + 8, 456, name(rows, tokens, 64, "2x2")),
+        "split-K": (tokens - 3, rows + 8, 1096, name(rows, tokens - 16, 64, "1x2", 3)),
+        "two tiles a block": (2 * tokens - 3, 67 * rows, 72, name(rows, tokens, 64, "1x2")),
+        "odd N, odd K": (tokens - 3, rows + 3, 131, name(rows, tokens)),
+        "copying warps": (tokens - 3, rows + 8, 452, name(rows, tokens, 64, "2x1")),
+        "4-byte copies": (tokens - 3, rows + 8, 454, name(rows, tokens)),
+    }
+
+
+@pytest.mark.parametrize("stop", stops(64, 32))
+@pytest.mark.parametrize("index", range(len(_C.KERNELS)))
+def test_stop(index, stop):
+    row = _C.KERNELS[index]
+    m, n, k, plan = stops(row.max_features, row.max_tokens)[stop]
+    dtype = [torch.float16, torch.bfloat16][(index + len(stop)) % 2]
+    x, weight = ternary(m, k, dtype=dtype), ternary(n, k, dtype=dtype)
+    if row.is_gated:
+        assert_gated_exact(x, weight, ternary(n, k, dtype=dtype), plan=plan)
+    elif row.has_siblings:
+        others = [ternary(rows, k, dtype=dtype) for rows in (8, row.max_features + 8)]
+        assert_multi_exact(x, [*others, weight], [None, others[1][:, 0], None], plan=plan)
+    else:
+        for options in epilogues(m, n, dtype):
+            expected = rounded_once(x, weight, **options)
+            assert_equal(linear(x, weight, plan=plan, **options), expected)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 6144, 1024), (32, 4096, 1024), (100, 4096, 1024), (8, 128, 2048), (60, 256, 7168)],
+    ids=str,
+)
+def test_the_planners_favourites(shape):
+    m, n, k = shape
+    x, weight = ternary(m, k), ternary(n, k)
+    plans = tuning.plans(x, weight)
+    # The best of each kind: by the stage's K, the cluster, the split and the share of the SM.
+    kinds = {plan.split("x", 2)[2]: plan for plan in reversed(plans[:12])}
+    for plan in kinds.values():
+        assert_equal(linear(x, weight, plan=plan), rounded_once(x, weight), plan)
+
+
+@pytest.mark.parametrize("k", [131, 454, 452, 456])
+def test_repacking(k):
+    x, weight = ternary(k, 37).t(), ternary(k, 70).t()
+    for operands in [(x.contiguous(), weight), (x, weight.contiguous())]:
+        assert_equal(linear(*operands, batch_invariant=True), rounded_once(x, weight))
+
+
+def test_the_kernels_around_cublaslt(dtype):
+    x, weight = ternary(40, 72, dtype=dtype), ternary(264, 72, dtype=dtype)
+    for options in epilogues(40, 264, dtype):
+        result = linear(x, weight, plan="cublaslt", **options)
+        assert_equal(result, rounded_once(x, weight, **options))
+    assert_gated_exact(x, weight, ternary(264, 72, dtype=dtype), plan="cublaslt")
+    total = ternary(40, 264, dtype=dtype)
+    expected = rounded_once(x, weight, residual=total)
+    assert_equal(linear(x, weight, residual=total, out=total, plan="cublaslt"), expected)
+
+
+@pytest.mark.parametrize("size", [3, 35, 9001])
+def test_the_level_1_kernels(any_dtype, size):
+    whole, a = ternary(2 * size + 1, dtype=any_dtype), ternary(1, dtype=any_dtype)
+    y = ternary(size, dtype=any_dtype)
+    for x in (whole[:size], whole[-size:], whole[1::2]):
+        assert_equal(saxpy(y, a, x), a * x + y)
+        assert_equal(dot(x, y), torch.dot(x.double(), y.double()).to(any_dtype))
+        assert_equal(-x, scale_(x, -1))
+    rows = ternary(size, 16, dtype=any_dtype)[:, 8:]
+    assert_equal(saxpy(rows, 2, rows), 3 * rows)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["every lane count", "power law", "fullest tile", "scattered, of every length"]
+)
+@pytest.mark.parametrize("dtype", SPARSE_DTYPES, ids=str)
+def test_the_sparse_kernels(pattern, dtype):
+    a, reference = load(pattern, dtype, "cuda")
+    for width in [(), (3,), (35,), (8,)]:
+        x, y = (dense((side, *width), a) for side in reversed(a.shape))
+        assert_product_exact(a, reference, x, y)
+    assert_product_exact(a.T, reference.T, y, x)
+    values = dense((a.nnz,), a).requires_grad_()
+    (a.update_values_(values) @ x).backward(torch.ones_like(y))
+    assert_equal(values.grad, x.conj().sum(1)[reference.indices])
+
+
+def test_the_sparse_table_of_popular_columns():
+    a = sparse.CsrMatrix.from_scipy(popular_pattern(), dtype=torch.float32, device="cuda")
+    x = dense((a.shape[1],), a)
+    assert_equal((a @ x).cpu(), torch.from_numpy(popular_pattern() @ x.cpu().numpy()).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(1, 9, 35), (6, 7, 2), (1, 3, 9, 2), (3, 2, 5, 33)], ids=str)
+def test_the_texture_kernels(shape, dtype):
+    texture = cuda.Texture(
+        torch.ones(shape, dtype=dtype, device="cuda"), padding="border", mipmaps=True
+    )
+    grid = torch.randn(3, 5, 37, len(shape) - 1, device="cuda")
+    for level in (None, 1):
+        sampled = texture.sample(grid, level=level) * (255 if dtype == torch.uint8 else 1)
+        torch.testing.assert_close(sampled, torch.ones_like(sampled), atol=0.01, rtol=0)
+    assert texture.level(-1).flatten().tolist() == pytest.approx([1] * shape[0])
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16])
+def test_the_copying_kernel(width):
+    host = torch.randint(100, (1500, 3 * width), dtype=torch.uint8).pin_memory()
+    whole = torch.zeros(1500, 2 * width, dtype=torch.uint8, device="cuda")
+    cuda.copy_(whole[:, width:], host[:, -width:])
+    cuda.fill_(whole[:, :width], 7)
+    assert_equal(whole.cpu(), torch.cat([torch.full((1500, width), 7), host[:, -width:]], 1).byte())

@@ -1,0 +1,157 @@
+"""Threads, streams, graphs and partitions all at once, and recovery from errors."""
+
+import functools
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.oracle import assert_exact, ternary
+from tests.support.sparse_oracle import load
+from torch_ops import cuda, dot, gated_linear, gemm, jit, linear, linear_multi, saxpy, sparse
+
+THREADS = 8
+CALLS_A_GRAPH = 60
+
+# It spoils what it has compared, so the next result in that memory has to be written afresh.
+COMPARE = """
+__global__ void compare(void* result, const void* serial, int halves, int* checked_and_wrong) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i == 0) atomicAdd(checked_and_wrong, 1);
+  if (i >= halves) return;
+  if (((short*)result)[i] != ((const short*)serial)[i]) atomicAdd(checked_and_wrong + 1, 1);
+  ((short*)result)[i] = -1;
+}"""
+
+
+def make_jobs():
+    """On random values, whose bits show any change in the order of a sum."""
+    draw = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    x, weight, other, bias = draw(200, 2048), draw(512, 2048), draw(512, 2048), draw(512)
+    floats, vector = draw(3, 64, 2048).float(), draw(500_000).float()
+    a = load("power law", torch.float32, "cuda")[0].prepare(transpose=True)
+    split_k = "sm90_64x16x128_cluster1x1_split4_full"
+    return [
+        lambda: linear(x[:8], weight),
+        lambda: linear(x, weight, bias, activation="gelu"),
+        lambda: linear(x[:13], weight, plan=split_k),
+        lambda: linear(x[:40, 1:], weight[:, 1:], batch_invariant=True),
+        lambda: linear(x[:16], weight[:64], plan="cublaslt"),
+        lambda: gated_linear(x[:24], weight, other),
+        lambda: linear_multi(x[:3], [weight, other[:128]])[1],
+        lambda: gemm(floats, floats[0].T, alpha=0.5),
+        lambda: saxpy(vector[:9999], 0.3, vector[1:10_000]),
+        lambda: dot(vector, vector),
+        lambda: sparse.spmv(a, vector[:5000]),
+        lambda: sparse.spmm(a.T, vector[:12_000].view(1500, 8)),
+    ]
+
+
+class Worker:
+    def __init__(self, jobs, compare, stream, seed):
+        self.jobs, self.compare, self.stream, self.random = (
+            jobs,
+            compare,
+            stream,
+            random.Random(seed),
+        )
+        self.calls = 0
+        with torch.cuda.stream(stream):
+            # A partition has plans of its own, and so bits of its own.
+            self.serial = [job() for job in jobs]
+            self.counters = torch.zeros(2, dtype=torch.int32, device="cuda")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            for _ in range(CALLS_A_GRAPH):
+                self.run_one()
+        self.graph = graph
+
+    def run_one(self):
+        index = self.random.randrange(len(self.jobs))
+        halves = self.serial[index].nbytes // 2
+        self.compare(
+            self.jobs[index](), self.serial[index], halves, self.counters, threads=halves, block=256
+        )
+
+    def work(self, calls):
+        with torch.cuda.stream(self.stream):
+            for _ in range(-(-calls // (CALLS_A_GRAPH + 6))):
+                for _ in range(6):
+                    self.run_one()
+                self.graph.replay()
+                self.calls += CALLS_A_GRAPH + 6
+
+
+def memory_in_use():
+    torch.cuda.synchronize()
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    return torch.cuda.memory_allocated(), -torch.cuda.mem_get_info()[0], resident
+
+
+@pytest.mark.hopper
+@pytest.mark.alone
+def test_soak(pytestconfig):
+    total = 1_000_000 if pytestconfig.getoption("--long") else 50_000
+    jobs, compare = make_jobs(), jit.compile(COMPARE).compare
+    partitions = cuda.partition_sms([24, None])
+    streams = [
+        torch.cuda.Stream(),
+        torch.cuda.Stream(priority=-1),
+        *(each.stream for each in partitions),
+    ]
+    torch.cuda.synchronize()
+    workers = [Worker(jobs, compare, streams[i % 4], i) for i in range(THREADS)]
+    usage = []
+    with ThreadPoolExecutor(THREADS) as pool:
+        for _ in range(4):
+            list(pool.map(lambda worker: worker.work(total // 4 // THREADS), workers))
+            usage.append(memory_in_use())
+    assert [each.counters.tolist() for each in workers] == [[each.calls, 0] for each in workers]
+    assert sum(each.calls for each in workers) >= total
+    tensors, device, host = (last - first for first, last in zip(usage[0], usage[-1], strict=True))
+    print(f"growth after the first quarter: tensors {tensors}, device {device}, host {host} bytes")
+    # Two threads of one stream may come to hold their workspaces at the same moment.
+    assert (tensors, device <= 4 * 32 << 20, host <= 16 << 20) == (0, True, True)
+
+
+@pytest.mark.gpu
+def test_the_next_call_works_after_running_out_of_memory():
+    x, weight, one = ternary(40, 1024), ternary(96, 1024), ternary(1, 1)
+    tall, vector, wide = one.expand(2**28, 1024), one[0].expand(2**39), ternary(1024, 1024)
+    a = load("power law", torch.bfloat16, "cuda")[0]
+    for too_large in [
+        lambda: linear(tall, wide),
+        lambda: linear(tall, weight[:1]),  # For the copy of x.
+        lambda: gated_linear(tall, wide, wide),
+        lambda: linear_multi(tall, [weight[:1], wide]),
+        lambda: gemm(tall, wide.T, alpha=2),
+        lambda: saxpy(vector, 2, vector),
+        lambda: sparse.spmm(a, one.expand(5000, 2**27)),
+    ]:
+        with pytest.raises(torch.OutOfMemoryError):
+            too_large()
+        assert_exact(x, weight)
+
+
+def test_sizes_past_a_limit_are_refused_at_once(device):
+    x, weight = ternary(4, 64, device=device), ternary(8, 64, device=device)
+    long_row, index = x[:1, :1].expand(1, 2**31), torch.zeros(2, dtype=torch.int32, device=device)
+    refusals = [(lambda: sparse.CsrMatrix(index, index[:0], x[0, :0], (1, 2**31)), r"2\^31")]
+    if device == "cuda":
+        refusals += [
+            (lambda: linear(long_row, long_row), r"2\^31"),
+            (lambda: gated_linear(long_row, long_row, long_row), r"2\^31"),
+            (lambda: linear_multi(long_row, [long_row]), r"2\^31"),
+            (lambda: gemm(long_row, long_row.T, alpha=2), r"2\^31"),
+        ]
+    for action, message in refusals:
+        allocated = torch.cuda.memory_stats().get("allocated_bytes.all.allocated", 0)
+        start = time.perf_counter()
+        with pytest.raises(RuntimeError, match=message):
+            action()
+        assert time.perf_counter() - start < 5
+        assert torch.cuda.memory_stats().get("allocated_bytes.all.allocated", 0) - allocated < 2**20
+        assert_exact(x, weight)

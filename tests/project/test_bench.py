@@ -1,0 +1,64 @@
+"""The benchmark checks before it times, and shows losses."""
+
+import json
+
+import pytest
+import torch
+
+from bench import gemm, report, workloads
+from bench.report import Result
+from tests.support.oracle import run_python
+
+
+def test_the_listed_workloads():
+    assert len(set(workloads.LISTED)) == 268
+    assert workloads.FLAGSHIP == (6144, 4096)
+    assert not set(workloads.HELD_OUT) & {each[:2] for each in workloads.LISTED}
+
+
+@pytest.mark.parametrize("fault", [0.1, torch.nan])
+def test_one_wrong_element_stops_the_benchmark(fault):
+    def faulty(x, weight):
+        result = x @ weight.T
+        result[3, 2] += fault
+        return result
+
+    with pytest.raises(SystemExit, match="ours is off by"):
+        gemm.check({"ours": faulty}, torch.eye(4), torch.eye(4))
+
+
+def test_a_peer_that_computes_nothing_stops_it_too():
+    with pytest.raises(SystemExit, match="cublaslt is off by 1 "):
+        gemm.check({"cublaslt": lambda x, _: 0 * x}, torch.eye(4), torch.eye(4))
+
+
+def test_the_plot(tmp_path):
+    pytest.importorskip("matplotlib")
+    results = [
+        Result(n, 64, m, "alone", "", 1.0, {"torch": 3.0, "ours": 2.0})
+        for n in (8, 16)
+        for m in (1, 4)
+    ]
+    report.plot(results, "a title", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_table_marks_losses_and_takes_the_geometric_mean():
+    results = [
+        Result(6144, 4096, m, "chained", "a plan", 1.0, {"torch": 8.0, "ours": us})
+        for m, us in [(1, 1.0), (2, 16.0)]
+    ]
+    lines = report.table(results).splitlines()
+    assert ["LOSS" in line for line in lines[2:4]] == [False, True]
+    assert lines[-1].split()[-4:] == ["2", "2.000", "0.500", "1"]
+
+
+@pytest.mark.gpu
+def test_the_command_writes_every_mode(tmp_path):
+    modes = ["chained", "mixed", "alone", "host"]
+    arguments = ["--shapes", "4096x4096", "--m", 4, "--modes", *modes, "--out", tmp_path / "run"]
+    run_python("bench/gemm.py", *arguments)
+    results = json.loads((tmp_path / "run.json").read_text())["results"]
+    assert [each["mode"] for each in results] == modes
+    for each in results[:3]:
+        assert min(each["us"].values()) > 0.5 * each["floor_us"]

@@ -1,0 +1,251 @@
+"""The tuning cache: one JSON file for each kind of GPU. docs/tuning.md describes the format."""
+
+import bisect
+import dataclasses
+import fcntl
+import json
+import re
+import reprlib
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import UnionType
+from typing import Any
+
+import torch_ops._build_info as build
+from torch_ops import _C
+from torch_ops._atomic_write import draft_of
+from torch_ops._cache_directory import cache_directory
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 16 << 20
+# What people type, and what is stored.
+DTYPE_NAMES = {
+    **dict.fromkeys(["float16", "fp16", "half"], "float16"),
+    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
+    **dict.fromkeys(["float32", "fp32", "float"], "float32"),
+    **dict.fromkeys(["float64", "fp64", "double"], "float64"),
+}
+
+
+class UnusableCacheError(Exception):
+    pass
+
+
+class NewerCacheError(UnusableCacheError):
+    pass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    sm_count: int
+
+    @property
+    def file_name(self) -> str:
+        return f"tuning-{re.sub(r'[^a-z0-9]+', '-', self.name.lower())}-{self.sm_count}sm.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The winner for ``m_min <= M <= m_max``. With no plan, the planner's choices were the best."""
+
+    dtype: str
+    n: int
+    k: int
+    m_min: int
+    m_max: int
+    plan: str | None
+    cublas_version: int | None = None  # A plan of cuBLASLt's holds for that one only.
+
+    @property
+    def layer(self) -> tuple[str, int, int]:
+        return self.dtype, self.n, self.k
+
+    @property
+    def scope(self) -> str:
+        return f"{self.dtype} {self.n} x {self.k}, M = {self.m_min}..{self.m_max}"
+
+    @property
+    def flaw(self) -> str | None:
+        """Why a well-formed entry, which someone will have typed, can never apply."""
+        plan = self.plan or ""
+        if plan.startswith("cublaslt_") and self.cublas_version is None:
+            return (
+                "an algorithm of cuBLASLt needs its 'cublas_version', "
+                "which `python -m torch_ops info` prints"
+            )
+        if plan.startswith("sm90") and self.dtype not in ("float16", "bfloat16"):
+            return "the Hopper kernel takes only float16 and bfloat16 as 'dtype'"
+        return None
+
+    @property
+    def has_expired(self) -> bool:
+        """A plain "cublaslt" names no algorithm, so without a version it holds for all."""
+        if not (self.plan or "").startswith("cublaslt") or self.cublas_version is None:
+            return False
+        return not build.CUDA_VERSION or self.cublas_version != _C.cublaslt_version()
+
+    def native(self, gpu: Gpu) -> _C.TunedPlan:
+        dtype = _C.DType.__members__[self.dtype]
+        sizes = (self.n, self.k, self.m_min, self.m_max)
+        plan = "cublaslt" if self.plan is None else self.plan
+        return _C.TunedPlan(gpu.name, gpu.sm_count, dtype, *sizes, plan)
+
+
+# What this process knows, including winners that could not be written.
+_known: dict[Gpu, list[Entry]] = {}
+_warned_about: set[Path] = set()
+
+
+def read(path: Path) -> tuple[Gpu, list[Entry]]:
+    """A file's whole content, or UnusableCacheError."""
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            raise UnusableCacheError(f"it is not a file of at most {MAX_FILE_BYTES >> 20} MiB")
+        # From bytes, json finds the encoding and skips a BOM.
+        gpu, entries = _parse(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UnusableCacheError(f"it is damaged: {error}") from error
+    if gpu.file_name != path.name:
+        raise UnusableCacheError(f"it describes {gpu.name}, whose file is named {gpu.file_name}")
+    return gpu, entries
+
+
+def _parse(document: object) -> tuple[Gpu, list[Entry]]:
+    version = _count(document, "format_version")
+    if version > FORMAT_VERSION:
+        raise NewerCacheError(f"its format, {version}, is from a newer torch_ops")
+    gpu = Gpu(_field(document, "gpu", str, "a name"), _count(document, "sm_count"))
+    entries = []
+    for number, fields in enumerate(_field(document, "entries", list, "a list"), start=1):
+        try:
+            entries.append(_parse_entry(fields))
+            entries[-1].native(gpu)  # Checks the plan's name.
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"in entry {number}, {error}") from error
+    return gpu, entries
+
+
+def _parse_entry(fields: Any) -> Entry:  # noqa: ANN401
+    dtype = _field(fields, "dtype", str, "a name")
+    if dtype not in DTYPE_NAMES:
+        raise ValueError(f"expected one of {[*_C.DType.__members__]} as 'dtype', got {dtype!r}")
+    n, k, m_min, m_max = (_count(fields, name) for name in ("n", "k", "m_min", "m_max"))
+    if m_min > m_max:
+        raise ValueError(f"expected m_min <= m_max, got {m_min} and {m_max}")
+    plan = _field(fields, "plan", str | None, "a name or null")
+    version = None if fields.get("cublas_version") is None else _count(fields, "cublas_version")
+    return Entry(DTYPE_NAMES[dtype], n, k, m_min, m_max, plan, version)
+
+
+def _field(fields: object, name: str, kind: type | UnionType, expected: str) -> Any:  # noqa: ANN401
+    if not isinstance(fields, dict):
+        raise ValueError(f"expected an object with '{name}', got {reprlib.repr(fields)}")
+    if name not in fields:
+        raise ValueError(f"'{name}' is missing")
+    if not isinstance(fields[name], kind) or isinstance(fields[name], bool):
+        raise ValueError(f"expected {expected} as '{name}', got {reprlib.repr(fields[name])}")
+    return fields[name]
+
+
+def _count(fields: object, name: str) -> int:
+    expected = "a positive whole number below 2^31"
+    value: int = _field(fields, name, int, expected)
+    if not 0 < value < 2**31:
+        raise ValueError(f"expected {expected} as '{name}', got {reprlib.repr(value)}")
+    return value
+
+
+def merged(old: Iterable[Entry], new: Iterable[Entry]) -> list[Entry]:
+    """Where ranges overlap the later entry wins, and the earlier keeps the rest of its range."""
+    layers: dict[tuple[str, int, int], list[Entry]] = {}
+    for entry in (*old, *new):
+        disjoint = layers.setdefault(entry.layer, [])  # In the order of M.
+        first = bisect.bisect_left(disjoint, entry.m_min, key=lambda each: each.m_max)
+        end = bisect.bisect_right(disjoint, entry.m_max, key=lambda each: each.m_min)
+        parts = [entry]
+        if first < end and disjoint[first].m_min < entry.m_min:
+            parts.insert(0, dataclasses.replace(disjoint[first], m_max=entry.m_min - 1))
+        if first < end and disjoint[end - 1].m_max > entry.m_max:
+            parts.append(dataclasses.replace(disjoint[end - 1], m_min=entry.m_max + 1))
+        disjoint[first:end] = parts
+    return [entry for layer in sorted(layers) for entry in layers[layer]]
+
+
+def _write_merged(path: Path, gpu: Gpu, entries: list[Entry]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        stored: list[Entry] = []
+        if path.exists():
+            try:
+                stored = read(path)[1]
+            except NewerCacheError:
+                raise
+            except UnusableCacheError as error:
+                kept = path.replace(path.with_suffix(".damaged"))
+                _warn_once(path, f"moved {path} to {kept.name}: {error}")
+        rows = ",\n".join(f"  {json.dumps(vars(entry))}" for entry in merged(stored, entries))
+        text = (
+            f'{{"format_version": {FORMAT_VERSION}, "gpu": {json.dumps(gpu.name)}, '
+            f'"sm_count": {gpu.sm_count}, "entries": [\n{rows}\n]}}\n'
+        )
+        if len(text) > MAX_FILE_BYTES:
+            raise UnusableCacheError(f"it would outgrow {MAX_FILE_BYTES >> 20} MiB")
+        with draft_of(path) as draft:
+            draft.write_text(text)
+
+
+def store(gpu: Gpu, entries: list[Entry]) -> None:
+    """Uses the entries from now on, and adds them to the GPU's file if that can be written."""
+    _known[gpu] = merged(_known.get(gpu, []), entries)
+    _hand_to_planner()
+    path = cache_directory() / gpu.file_name
+    try:
+        _write_merged(path, gpu, entries)
+    except (OSError, UnusableCacheError) as error:
+        _warn_once(
+            path.parent, f"cannot write {path}, so the tuning ends with this process: {error}"
+        )
+
+
+def activate_cache() -> None:
+    """Reads every GPU's file, since asking which GPU is here would initialise CUDA."""
+    _known.clear()
+    try:
+        paths = sorted(cache_directory().glob("tuning-*.json"))
+    except OSError as error:
+        paths = []
+        _warn_once(cache_directory(), f"ignoring the tuning cache: {error}")
+    for path in paths:
+        try:
+            gpu, entries = read(path)
+        except (OSError, UnusableCacheError) as error:
+            _warn_once(path, f"ignoring the tuning cache {path} and using the defaults: {error}")
+            continue
+        _known[gpu] = merged([], [e for e in entries if not e.flaw])  # Typed ones may overlap.
+        if flaws := [f"the entry for {e.scope}, as {e.flaw}" for e in entries if e.flaw]:
+            _warn_once(path, f"in {path}, ignoring {'; and '.join(flaws)}")
+    _hand_to_planner()
+
+
+def active_entries(gpu: Gpu) -> list[Entry]:
+    """The entries that name a plan which is still valid."""
+    return [e for e in _known.get(gpu, []) if e.plan and not (e.flaw or e.has_expired)]
+
+
+def expired_entries(gpu: Gpu) -> list[Entry]:
+    return [entry for entry in _known.get(gpu, []) if entry.has_expired]
+
+
+def _hand_to_planner() -> None:
+    if build.CUDA_VERSION:
+        _C.use_tuned_plans([entry.native(gpu) for gpu in _known for entry in active_entries(gpu)])
+
+
+def _warn_once(about: Path, message: str) -> None:
+    if about not in _warned_about:
+        _warned_about.add(about)
+        warnings.warn(f"torch_ops: {message}", stacklevel=2)

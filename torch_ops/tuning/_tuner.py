@@ -1,0 +1,262 @@
+"""Finds the fastest plans by measuring them."""
+
+import dataclasses
+import itertools
+import numbers
+import reprlib
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import torch_ops._build_info as build
+from torch_ops import _C, _ops, _timing
+from torch_ops._linear import linear
+from torch_ops.tuning import _cache, _exact_products
+from torch_ops.tuning._cache import DTYPE_NAMES, Entry, Gpu
+
+Layer = tuple[int, int, torch.dtype]
+
+OWN_CANDIDATES = 12
+CHAIN_US = 500
+REQUIRED_GAIN = 1.02  # Anything less is within the noise, so the planner's choice stays.
+DEFAULT_MAX_M = 8192
+
+
+def m_ranges() -> Iterator[tuple[int, int]]:
+    """Steps of 8, the kernel's own grain, up to 256; then four to each doubling."""
+    high = 0
+    while True:
+        step = 8 if high < 256 else 2 ** (high.bit_length() - 3)
+        yield high + 1, high + step
+        high += step
+
+
+def tune(
+    model_or_shapes: torch.nn.Module | Iterable[Sequence[int]],
+    *,
+    dtype: torch.dtype | str | None = None,
+    batch_sizes: int | Iterable[int] | None = None,
+    progress: bool = True,
+) -> list[Entry]:
+    """Times our plans and cuBLASLt's on the current GPU, and keeps the winners in the cache.
+
+    A winner is kept only if its product of small integers is exact.
+
+    Args:
+        model_or_shapes: A model, whose ``nn.Linear`` layers count, or ``(N, K)`` pairs.
+        dtype: What the layers will run in, or its name, such as ``"bfloat16"`` or ``"bf16"``. The
+            default is a model's own, or bfloat16 for pairs.
+        batch_sizes: Tune only the ranges of M that hold these. The default is all up to 8192.
+        progress: Show a progress bar.
+
+    Returns:
+        One entry for each layer and range of M.
+    """
+    from tqdm import tqdm  # Here, to keep it out of everyone else's import time.
+
+    layers = _layers_of(model_or_shapes, None if dtype is None else tunable_dtype(dtype))
+    ranges = _ranges_holding(batch_sizes)
+    if not (build.CUDA_OPS and torch.cuda.is_available()):
+        raise RuntimeError("tune: needs a CUDA device, and a torch_ops that was built with nvcc")
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("tune: cannot measure while a CUDA graph is being captured")
+    device = _C.describe_device(torch.cuda.current_stream().cuda_stream)
+    if device.sm_count != torch.cuda.get_device_properties().multi_processor_count:
+        raise RuntimeError("tune: measures the whole GPU, but this stream has only a part of it")
+
+    entries: list[Entry] = []
+    with (
+        tqdm(total=len(layers) * len(ranges), unit="range", disable=not progress) as bar,
+        torch.no_grad(),
+        torch.autocast("cuda", enabled=False),
+        torch.random.fork_rng([torch.cuda.current_device()]),
+    ):
+        for n, k, layer_dtype in layers:
+            bar.set_description(f"{n} x {k}")
+            stopwatch = PlanStopwatch(n, k, layer_dtype)
+            winners = []
+            for low, high in ranges:
+                winners.append(_exact_winner(stopwatch, low, high))
+                bar.update()
+            # Layer by layer, so an interrupted run keeps what it has finished.
+            _cache.store(Gpu(device.name, device.sm_count), winners)
+            entries += winners
+    return entries
+
+
+class PlanStopwatch:
+    """Times plans for one weight shape, in short chains whose weights are not in L2."""
+
+    def __init__(self, n: int, k: int, dtype: torch.dtype) -> None:
+        self.n, self.k, self.dtype = n, k, dtype
+        self.weights = _timing.random_weights(n, k, dtype, most=48)
+        self.flush_l2 = _timing.l2_flusher()
+        self.signs = _exact_products.random_signs(n, k, like=self.weights[0])
+
+    def inputs(self, m: int) -> Tensor:
+        return torch.randn(m, self.k, device="cuda", dtype=self.dtype)
+
+    def plans(self, x: Tensor) -> list[str]:
+        return _ops.plan_names(x, self.weights[0], None, None, None, None, False, None)
+
+    def time_us(self, x: Tensor, plans: Iterable[str], rounds: int = 3) -> dict[str, float]:
+        out = x.new_empty(len(x), self.n)
+
+        def call_with(plan: str) -> _timing.Call:
+            return lambda index: linear(x, self.weights[index], plan=plan, out=out)
+
+        count = round(CHAIN_US / _timing.floor_us(len(x), self.n, self.k))
+        count = min(len(self.weights), max(2, count))
+        # A chain that is its own flush also keeps the GPU under a steady load, as a model does.
+        outgrows_l2 = count * self.weights[0].nbytes > 150e6 or x.nbytes + out.nbytes > 50e6
+        calls = {plan: call_with(plan) for plan in plans}
+        return _timing.race(calls, count, rounds, before=None if outgrows_l2 else self.flush_l2)
+
+    def can_run(self, x: Tensor, plan: str) -> bool:
+        try:
+            _ops.explain(x, self.weights[0], None, None, None, None, False, plan)
+        except RuntimeError:
+            return False
+        return True
+
+    def untuned_plan(self, x: Tensor) -> str:
+        stream = torch.cuda.current_stream().cuda_stream
+        dtype = _C.DType.__members__[_name_of(self.dtype)]
+        return _C.choose_plan(len(x), self.n, self.k, dtype, _C.describe_device(stream))
+
+
+def _exact_winner(stopwatch: PlanStopwatch, low: int, high: int) -> Entry:
+    """A plan that skips work wins races, and cuBLASLt has had such. So races go on without it."""
+    barred: set[str] = set()
+    while True:
+        entry = _tune_range(stopwatch, low, high, barred)
+        wrong = _wrong_plan(stopwatch, entry)
+        if wrong is None:
+            return entry
+        barred.add(wrong)
+        warnings.warn(
+            f"tune: leaving out {wrong}, which gives wrong results for {entry.scope}",
+            stacklevel=3,
+        )
+
+
+def _wrong_plan(stopwatch: PlanStopwatch, entry: Entry) -> str | None:
+    """Tries what the entry would run: at every M of a step of 8, or at a wider range's ends."""
+    low, high = entry.m_min, entry.m_max
+    x = _exact_products.random_signs(high, entry.k, like=stopwatch.signs)
+    expected = _exact_products.product(x, stopwatch.signs)
+    for m in range(low, high + 1) if high - low < 8 else (low, high):
+        plan = entry.plan or stopwatch.untuned_plan(x[:m])
+        if stopwatch.can_run(x[:m], plan):
+            out = torch.full_like(expected[:m], torch.nan)
+            if not torch.equal(linear(x[:m], stopwatch.signs, plan=plan, out=out), expected[:m]):
+                return plan
+    return None
+
+
+def _tune_range(
+    stopwatch: PlanStopwatch, low: int, high: int, barred: Collection[str] = ()
+) -> Entry:
+    entry = Entry(_name_of(stopwatch.dtype), stopwatch.n, stopwatch.k, low, high, plan=None)
+    # Within a step of 8 the kernel does the same work. A wider range is judged at both ends.
+    samples = [stopwatch.inputs(m) for m in ([high] if high - low < 8 else [low, high])]
+    defaults = [stopwatch.untuned_plan(x) for x in samples]
+    candidates = dict.fromkeys(defaults)
+    for x in samples:
+        plans = stopwatch.plans(x)
+        own = [plan for plan in plans if plan.startswith("sm90")]
+        candidates |= dict.fromkeys(own[: OWN_CANDIDATES // len(samples)] + plans[len(own) :])
+    shared = [
+        plan
+        for plan in candidates
+        if plan not in barred and all(stopwatch.can_run(x, plan) for x in samples)
+    ]
+    if not shared:
+        raise RuntimeError(f"tune: no plan gives the right results for {entry.scope}")
+
+    def total_us(plans: list[str], rounds: int) -> tuple[dict[str, float], float]:
+        """Each plan's time over the samples, and that of the planner's choices."""
+        times = [
+            stopwatch.time_us(x, dict.fromkeys([default, *plans]), rounds)
+            for x, default in zip(samples, defaults, strict=True)
+        ]
+        totals = {plan: sum(each[plan] for each in times) for plan in plans}
+        return totals, sum(each[default] for each, default in zip(times, defaults, strict=True))
+
+    # The fastest of many is partly the luckiest, so the best few race again.
+    heats, _ = total_us(shared, rounds=3)
+    final, default_us = total_us(sorted(shared, key=heats.__getitem__)[:3], rounds=7)
+    plan: str | None = min(final, key=final.__getitem__)
+    is_close = min(final.values()) * REQUIRED_GAIN > default_us
+    if is_close and not any(default in barred for default in defaults):
+        plan = defaults[0] if len(set(defaults)) == 1 else None
+    version = _C.cublaslt_version() if plan and plan.startswith("cublaslt") else None
+    return dataclasses.replace(entry, plan=plan, cublas_version=version)
+
+
+def _name_of(dtype: torch.dtype | str) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def tunable_dtype(given: torch.dtype | str) -> torch.dtype:
+    name = DTYPE_NAMES.get(_name_of(given).lower())
+    if name is None:
+        raise ValueError(
+            "tune: expected dtype to be torch.float16, bfloat16, float32 or float64, or a name "
+            f"such as 'bfloat16' or 'bf16', got {given!r}"
+        )
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and 0 < int(value) <= 2**30
+
+
+def _layers_of(
+    source: torch.nn.Module | Iterable[Sequence[int]], dtype: torch.dtype | None
+) -> list[Layer]:
+    layers: list[Layer] = []
+    if isinstance(source, torch.nn.Module):
+        for module in source.modules():
+            if (
+                isinstance(module, torch.nn.Linear)
+                and module.in_features * module.out_features > 0
+                and _name_of(module.weight.dtype) in _C.DType.__members__
+            ):
+                layers.append(
+                    (module.out_features, module.in_features, dtype or module.weight.dtype)
+                )
+    elif isinstance(source, str | Tensor) or not isinstance(source, Iterable):
+        got = "a tensor" if isinstance(source, Tensor) else reprlib.repr(source)
+        raise TypeError(
+            f"tune: expected a model, or (N, K) pairs such as [(6144, 4096)], got {got}"
+        )
+    else:
+        for shape in source:
+            if not (isinstance(shape, Sized) and len(shape) == 2 and all(map(_is_size, shape))):
+                raise ValueError(
+                    f"tune: expected (N, K) pairs of positive sizes, got {reprlib.repr(shape)}. "
+                    "Pass a list such as [(6144, 4096)], or a model."
+                )
+            layers.append((int(shape[0]), int(shape[1]), dtype or torch.bfloat16))
+    if not layers:
+        raise ValueError("tune: found no linear layer to tune")
+    return list(dict.fromkeys(layers))
+
+
+def _ranges_holding(batch_sizes: int | Iterable[int] | None) -> list[tuple[int, int]]:
+    given = batch_sizes.tolist() if isinstance(batch_sizes, Tensor | np.ndarray) else batch_sizes
+    if given is None:
+        given = range(1, DEFAULT_MAX_M + 1, 8)
+    sizes = list(given) if isinstance(given, Iterable) else [given]
+    if not sizes or not all(map(_is_size, sizes)):
+        raise ValueError(
+            "tune: expected positive batch sizes, such as 16 or [1, 16], "
+            f"got {reprlib.repr(batch_sizes)}"
+        )
+    ranges = itertools.takewhile(lambda span: span[0] <= max(sizes), m_ranges())
+    return [(low, high) for low, high in ranges if any(low <= m <= high for m in sizes)]
