@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 #include <cuda/ptx>
 
 #include "torch_ops/device/shared_memory.cuh"
@@ -12,7 +13,7 @@ __device__ __forceinline__ void initialize(SharedAddress barrier, int arrivals) 
   cuda::ptx::mbarrier_init(&shared_at<std::uint64_t>(barrier), arrivals);
 }
 
-// After this the block, or the cluster if peers take part, must meet before it uses the barriers.
+// After this the block, or the cluster if peers take part, must sync before it uses the barriers.
 __device__ __forceinline__ void publish_initialization() {
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
   cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
@@ -39,8 +40,30 @@ __device__ __forceinline__ void arrive_if(bool condition, SharedAddress mapped_b
       : "memory");
 }
 
+#ifdef TORCH_OPS_WATCH_BARRIERS
+// Turns a hang into a report and an error. The trap comes a second after the report, so that every
+// stuck warp has made its own.
+__device__ __forceinline__ void watch(SharedAddress barrier, int parity) {
+  constexpr std::uint64_t kSecondNs = 1'000'000'000;
+  const std::uint64_t start_ns = cuda::ptx::get_sreg_globaltimer();
+  bool has_reported = threadIdx.x % warpSize != 0;
+  while (!cuda::ptx::mbarrier_try_wait_parity(&shared_at<std::uint64_t>(barrier), parity)) {
+    const std::uint64_t waited_ns = cuda::ptx::get_sreg_globaltimer() - start_ns;
+    if (waited_ns > 2 * kSecondNs) __trap();
+    if (waited_ns > kSecondNs && !has_reported) {
+      printf("block %u, warp %u waits on barrier %#x for parity %d\n", blockIdx.x,
+             threadIdx.x / warpSize, barrier & 0xFFFFFF, parity);
+      has_reported = true;
+    }
+  }
+}
+#endif
+
 // Until the phase of this parity is over.
 __device__ __forceinline__ void wait(SharedAddress barrier, int parity) {
+#ifdef TORCH_OPS_WATCH_BARRIERS
+  watch(barrier, parity);
+#endif
   asm volatile(
       "{ .reg .pred done;\n"
       "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
