@@ -38,7 +38,8 @@ def obstacle(marker):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and not item.config.getoption("--long"):
         pytest.skip("it needs --long")
-    if item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+    is_shared = "PYTEST_XDIST_WORKER" in os.environ and not obstacle("gpu")
+    if item.get_closest_marker("alone") and is_shared:
         pytest.skip("other test processes share the GPU")
     for marker in ("cuda_build", "gpu", "hopper"):
         if item.get_closest_marker(marker) and obstacle(marker):

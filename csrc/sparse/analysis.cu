@@ -1,4 +1,4 @@
-// From CSR to a Pattern and back, as core/sparse_pattern.cpp does it on the CPU.
+// From CSR to a Pattern and back, as core/sparse/pattern.cpp does it on the CPU.
 #include <cuda/atomic>
 
 #include "torch_ops/runtime/cuda_check.h"

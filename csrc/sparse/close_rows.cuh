@@ -12,17 +12,17 @@ inline constexpr int kClosingWarps = 8;
 // A warp for each tile. `lanes` of it lie along the columns, and the rest along the row's pieces.
 template <class T>
 __global__ __launch_bounds__(32 * kClosingWarps) void close_rows_kernel(
-    const __grid_constant__ Operands<T> operands, int lanes, unsigned slabs) {
+    const __grid_constant__ Operands<T> operands, int lanes, unsigned panels) {
   using Sum = ValueSum<T>;
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const std::int64_t index = std::int64_t{blockIdx.x / slabs} * kClosingWarps + threadIdx.x / 32;
+  const std::int64_t index = std::int64_t{blockIdx.x / panels} * kClosingWarps + threadIdx.x / 32;
   if (index >= operands.pattern.shape.tiles()) return;
   const Tile tile = operands.pattern.tile(index);
   if (!tile.closes_row()) return;
 
   const int lane = threadIdx.x % 32;
-  const std::int64_t column = std::int64_t{blockIdx.x % slabs} * lanes + lane % lanes;
+  const std::int64_t column = std::int64_t{blockIdx.x % panels} * lanes + lane % lanes;
   Sum sum{};
   if (column < operands.width) {
 #pragma unroll 8

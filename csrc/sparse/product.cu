@@ -30,9 +30,9 @@ bool moves_in_packs(const Operands<T>& operands) {
 
 // A tile of short rows is shared among blocks. Else the rows that the whole GPU is on would outgrow
 // L2, and neighbouring tiles would each get the same rows of x from DRAM.
-int part_bits_for(const Shape& shape, std::int64_t slab_bytes) {
+int part_bits_for(const Shape& shape, std::int64_t panel_bytes) {
   constexpr std::int64_t kMostPartBytes = 40'000;
-  const std::uint64_t parts = ceil_div(shape.rows * slab_bytes / shape.tiles(), kMostPartBytes);
+  const std::uint64_t parts = ceil_div(shape.rows * panel_bytes / shape.tiles(), kMostPartBytes);
   return std::countr_zero(std::bit_ceil(parts));
 }
 
@@ -42,9 +42,9 @@ void launch_spmm_tiles(const Operands<T>& operands, cudaStream_t stream) {
   const unsigned lanes = lanes_for(operands.width / kWidth);
   const SpmmGrid grid{std::countr_zero(lanes), part_bits_for(shape, lanes * kWidth * sizeof(T)),
                       static_cast<unsigned>(shape.tiles())};
-  const std::int64_t slabs = ceil_div(operands.width, lanes * kWidth);
+  const std::int64_t panels = ceil_div(operands.width, lanes * kWidth);
   runtime::launch_early(spmm_kernel<T, kWidth>,
-                        {slabs * grid.tiles << grid.part_bits, kSpmmThreads}, stream, operands,
+                        {panels * grid.tiles << grid.part_bits, kSpmmThreads}, stream, operands,
                         grid);
 }
 
@@ -102,10 +102,10 @@ void launch_spmm(const Operands<T>& operands, Traits traits, cudaStream_t stream
   }
   if (!traits.has_split_rows) return;
   const int lanes = lanes_for(operands.width);
-  const std::int64_t slabs = ceil_div(operands.width, lanes);
-  const std::int64_t blocks = ceil_div(operands.pattern.shape.tiles(), kClosingWarps) * slabs;
+  const std::int64_t panels = ceil_div(operands.width, lanes);
+  const std::int64_t blocks = ceil_div(operands.pattern.shape.tiles(), kClosingWarps) * panels;
   runtime::launch_early(close_rows_kernel<T>, {blocks, 32 * kClosingWarps}, stream, operands, lanes,
-                        slabs);
+                        panels);
 }
 
 // The workspace holds the popular columns' x, and then the split rows' pieces.

@@ -1,7 +1,8 @@
-// A tile times a slab of a dense matrix's columns.
+// A tile times a panel of a dense matrix's columns.
 //
-// A group of lanes lies along the slab and walks a row. The block's groups are on neighbouring rows
-// at the same time, so the rows of x that those share are still in L1. A long row takes them all.
+// A group of lanes lies along the panel and walks a row. The block's groups are on neighbouring
+// rows at the same time, so the rows of x that those share are still in L1. A long row takes all
+// the groups.
 #pragma once
 
 #include "sparse/staged_tile.cuh"
@@ -12,9 +13,9 @@ namespace torch_ops::sparse {
 
 inline constexpr int kSpmmThreads = 256;
 
-// A block takes one part of one tile's rows, in one slab.
+// A block takes one part of one tile's rows, in one panel.
 struct SpmmGrid {
-  int lane_bits;  // A slab is 2^lane_bits lanes wide.
+  int lane_bits;  // A panel is 2^lane_bits lanes wide.
   int part_bits;
   unsigned tiles;
 };
@@ -35,7 +36,7 @@ class Spmm {
     int long_count;
   };
 
-  // All tiles of one slab come before the next slab's, so L2 has to hold only that much of x.
+  // All tiles of one panel come before the next panel's, so L2 has to hold only that much of x.
   __device__ __forceinline__ Spmm(const Operands<T>& operands, SpmmGrid grid, Storage& storage,
                                   const TileCopies& copies)
       : operands_(operands),

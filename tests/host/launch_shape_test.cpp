@@ -85,7 +85,7 @@ TEST(TileGrid, BlocksThatMulticastNeedTheSameOperands) {
 
 TEST(StorageLayout, HoldsEverythingWithinTheBudget) {
   for_each_shape(600, [](const LinearGroup& group, const Sm90Plan& plan, const LaunchShape& shape) {
-    const auto& [ring, partials, staging, barriers_offset] = shape.storage;
+    const auto& [ring, partials, output, barriers_offset] = shape.storage;
     const TileGrid& grid = shape.grid;
     const KernelRow& kernel = kKernels.at(shape.kernel);
     EXPECT_EQ(kernel.epilogue == EpilogueKind::kGated, group.is_gated());
@@ -94,16 +94,16 @@ TEST(StorageLayout, HoldsEverythingWithinTheBudget) {
     const int ring_bytes = ring.stages * ring.stage_bytes;
     EXPECT_LE(shape.storage.total_bytes(), plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes);
     EXPECT_LE(ring.stages, kMaxStages);
-    EXPECT_EQ((ring.weight_bytes | ring.x_offset | ring.k_tile_bytes | staging.offset) % 1024, 0);
+    EXPECT_EQ((ring.weight_bytes | ring.x_offset | ring.k_tile_bytes | output.offset) % 1024, 0);
     const int rows_read =
         (kernel.weights_per_tile() - 1) * grid.tile.features + kernel.max_features();
     EXPECT_LE(ring_bytes - ring.k_tile_bytes + rows_read * kSwizzleRowBytes, barriers_offset);
 
-    EXPECT_GE(staging.borrowed_tokens + staging.tokens, round_up(grid.tile.tokens, 16));
-    EXPECT_LE(output_tiles * staging.borrowed_tokens * kSwizzleRowBytes, ring.stage_bytes);
-    EXPECT_LE(staging.offset + output_tiles * staging.tokens * kSwizzleRowBytes, barriers_offset);
+    EXPECT_GE(output.borrowed_tokens + output.tokens, round_up(grid.tile.tokens, 16));
+    EXPECT_LE(output_tiles * output.borrowed_tokens * kSwizzleRowBytes, ring.stage_bytes);
+    EXPECT_LE(output.offset + output_tiles * output.tokens * kSwizzleRowBytes, barriers_offset);
     const bool loops = shape.clusters < grid.cluster_tile_count();
-    EXPECT_EQ(staging.offset, loops ? ring_bytes : 0);
+    EXPECT_EQ(output.offset, loops ? ring_bytes : 0);
     const int split_k = grid.cluster.split_k;
     const int fills = ceil_div(ceil_div(grid.k_tiles, split_k), ring.k_tiles_per_stage);
     EXPECT_GE(ring.stages, loops || fills > 1 ? 2 : 1);

@@ -23,8 +23,7 @@ def _import_after(trigger: str, follower: str) -> None:
 
 
 if not build.CUDA_OPS:
-    from torch_ops._integration import without_cuda  # noqa: F401
-
+    _import_after("torch", "without_cuda")
 _import_after("torch", "vmap")
 # These parts of PyTorch take seconds to import, and most programs never do.
 _import_after("torch._inductor.fx_passes.post_grad", "inductor")

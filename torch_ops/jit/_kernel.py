@@ -1,4 +1,4 @@
-"""A kernel. Its launch and all checks are in csrc/ops/kernel_cuda.cpp."""
+"""A kernel. Its launch and all checks are in csrc/ops/jit/kernel_cuda.cpp."""
 
 from typing import TYPE_CHECKING, NamedTuple
 

@@ -22,11 +22,11 @@ int even_side(std::int64_t extent, std::int64_t tiles) {
   return static_cast<int>(round_up(ceil_div(extent, tiles), 8));
 }
 
-// For each number of MMA tiles, visits two heights: that of the whole MMA tiles, and the least one
-// that needs no more waves.
+// For each number of MMA tiles, visits two numbers of features: that of the whole MMA tiles, and
+// the least one that needs no more waves.
 template <class Visit>
-void for_each_height(const LinearGroup& group, ClusterShape cluster, std::int64_t token_steps,
-                     int resident_clusters, Visit visit) {
+void for_each_feature_count(const LinearGroup& group, ClusterShape cluster,
+                            std::int64_t token_steps, int resident_clusters, Visit visit) {
   const std::int64_t largest_n = group.largest_n();
   for (int features = sm90::kMmaFeatures; features <= kMaxTileSide;
        features += sm90::kMmaFeatures) {
@@ -51,6 +51,8 @@ void for_each_height(const LinearGroup& group, ClusterShape cluster, std::int64_
 template <class Visit>
 void for_each_candidate(const LinearGroup& group, const DeviceDescription& device, Visit visit) {
   const LinearProblem& problem = group.first();
+  // Any M divides into tiles of at least half the widest, so some plan is always left.
+  const int narrow_below_tokens = std::min(96, sm90::widest_tile_tokens(group) / 2);
   for (const ClusterShape cluster : kClusterShapes) {
     const int resident_clusters = device.resident_clusters[cluster.blocks()];
     if (resident_clusters == 0) continue;
@@ -60,9 +62,10 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
       const bool narrower_would_do =
           even_side(problem.m, token_steps * cluster.along_tokens) < tokens;
       if (narrower_would_do || (cluster.along_tokens > 1 && tokens >= problem.m)) continue;
-      const auto with_height = [&](int features, std::int64_t waves) {
+      const bool is_narrow = token_steps > 1 && tokens < narrow_below_tokens;
+      const auto with_features = [&](int features, std::int64_t waves) {
         // Splitting K and narrow tiles both serve to fill one wave.
-        if (waves > 1 && (cluster.split_k > 1 || (token_steps > 1 && tokens < 96))) return;
+        if (waves > 1 && (cluster.split_k > 1 || is_narrow)) return;
         for (const int stage_k : {64, 128, 256, 512}) {
           visit(Sm90Plan{features, tokens, stage_k, cluster, /*half_sm=*/false});
           // Over many waves of wide tiles, a large ring beats a second block on the SM.
@@ -70,7 +73,7 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
           visit(Sm90Plan{features, tokens, stage_k, cluster, /*half_sm=*/true});
         }
       };
-      for_each_height(group, cluster, token_steps, resident_clusters, with_height);
+      for_each_feature_count(group, cluster, token_steps, resident_clusters, with_features);
     }
   }
 }

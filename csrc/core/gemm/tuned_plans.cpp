@@ -5,7 +5,7 @@
 namespace torch_ops {
 namespace {
 
-// Tuning times the plain product of contiguous matrices. Other layouts are another race, and so is
+// Tuning times the plain product of contiguous matrices. It says nothing of other layouts, or of
 // cuBLASLt with an epilogue that may take it a second kernel.
 bool resembles_measurement(const LinearProblem& problem, const Plan& plan) {
   const LinearProblem measured =

@@ -36,7 +36,7 @@ struct Config {
   }
 
   // The part of the output that it holds.
-  static __device__ __forceinline__ WorkTile part_of(WorkTile tile, int consumer, int mma) {
+  static __device__ __forceinline__ WorkTile mma_tile_of(WorkTile tile, int consumer, int mma) {
     const int first = first_feature_of(consumer, mma);
     return {tile.first_feature + first, clipped_size(first, kMmaFeatures, tile.features),
             tile.first_token, tile.tokens, tile.layer};

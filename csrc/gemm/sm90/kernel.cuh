@@ -13,7 +13,7 @@
 
 namespace torch_ops::sm90 {
 
-// What threads read comes first, since each 64 bytes are a miss in the constant cache.
+// The scalars come before the tensor maps, so that they span few lines of the constant cache.
 template <class Config, class WeightPath, class Scheduler, class Epilogue>
 struct KernelParams {
   TileGrid grid;
@@ -65,14 +65,14 @@ __device__ __forceinline__ void consume(const Block& block, int warp, WeightPath
                                         const Scheduler& scheduler, const Epilogue& epilogue) {
   Mainloop<Config, WeightPath> mainloop(block, weights, warp / 4);
   typename Config::Accumulators sums;
-  // nvcc would call so long a lambda, and pass the sums through local memory.
+  // Without the attribute, nvcc makes this lambda a call and spills the accumulators.
   scheduler.for_each_tile([&](WorkTile tile, bool is_last) __attribute__((always_inline)) {
     wait_for_previous_kernel();
     epilogue.prefetch_before_mainloop(tile);
     mainloop.multiply(sums, tile);
     const int last_slot = mainloop.held_slot();
     // After the last tile nothing refills the stage, so the epilogue can borrow it though released.
-    if (block.storage.layout().staging.borrowed_tokens == 0 || is_last) {
+    if (block.storage.layout().output_buffer.borrowed_tokens == 0 || is_last) {
       mainloop.release_held_stage();
     }
     if (block.grid.cluster.split_k > 1) {
@@ -108,8 +108,8 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void linear_kernel(
     weights.prefetch_to_l2(scheduler.first_tile());
   } else if (warp == 0 && elect_one_lane()) {
     block.storage.stage_barriers().initialize(params.storage.ring.stages,
-                                              /*fillers=*/1 + weights.arrivals(),
-                                              /*releases=*/kXWarp * shape.multicast_blocks());
+                                              /*full_arrivals=*/1 + weights.arrivals(),
+                                              /*empty_arrivals=*/kXWarp * shape.multicast_blocks());
     mbarrier::initialize(block.storage.partials_barrier(), 1);
     mbarrier::publish_initialization();
   }

@@ -28,7 +28,7 @@ OperandMaps Launch::map_dense_operand(const void* data, const MatrixLayout& layo
   return OperandMaps::of({data, rows, k, 2 * stride}, {tile_rows, kTileK});
 }
 
-// A few readers in one wave are close enough in time to count as one.
+// If each weight tile is read by one cluster, or by up to 4 at the same time.
 bool Launch::evicts_weight_first() const {
   const TileGrid& grid = shape.grid;
   const bool is_one_wave =
@@ -50,7 +50,7 @@ int Launch::prefetched_k_tiles() const {
   const int clusters =
       std::min(grid.cluster_tiles.features, device.resident_clusters[grid.cluster.blocks()]);
   const int blocks = clusters * grid.cluster.along_features() * grid.cluster.split_k;
-  // The gated decode kernel gains 1% from as much for each of its weights.
+  // The gated decode kernel prefetches that much of each weight, which is 1% faster.
   const KernelRow& kernel = kKernels[shape.kernel];
   const int shares = kernel.budget.max_tokens <= 32 ? kernel.weights_per_tile() : 1;
   const int bytes = std::min(shares * kBytesPerSm * device.sm_count / blocks, kMostBytesPerBlock);

@@ -25,9 +25,10 @@ class Mainloop {
         peer_barriers_(storage_.stage_barriers().in_block(block.first_multicast_rank() +
                                                           (has_peer_ ? lane() : 0))) {}
 
-  // Afterwards the stage that was read last is still held. Unless it is released, the epilogue may
-  // write to it, and it goes back early in the next tile.
+  // Returns with the last stage unreleased. Either the caller releases it, or the epilogue borrows
+  // it and the next tile releases it after its first k-tile.
   __device__ __forceinline__ void multiply(Accumulators& sums, WorkTile tile) {
+    weights_.begin(tile, consumer_);
     find_width(sums, tile.tokens);
     weights_.finish(sums, tile, consumer_);
   }

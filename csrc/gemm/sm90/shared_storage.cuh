@@ -71,10 +71,10 @@ class SharedStorage {
     return start_ + layout_.barriers_offset + offsetof(Barriers, partials);
   }
 
-  __device__ __forceinline__ SharedPointer<SwizzledRow> staging() const {
-    return {start_ + layout_.staging.offset};
+  __device__ __forceinline__ SharedPointer<SwizzledRow> output_buffer() const {
+    return {start_ + layout_.output_buffer.offset};
   }
-  __device__ __forceinline__ SharedPointer<SwizzledRow> borrowed_staging(int slot) const {
+  __device__ __forceinline__ SharedPointer<SwizzledRow> borrowed_output_buffer(int slot) const {
     return {stage_address(slot)};
   }
 

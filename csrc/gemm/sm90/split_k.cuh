@@ -12,9 +12,9 @@ __device__ __forceinline__ void wait_for_room_for_partials(const Block& block) {
   if (block.storage.layout().partials.overlays_ring) cluster::sync();
 }
 
-// A reduce-scatter. The blocks that hold partial sums of one tile divide its fragments among them.
-// Each sends the others theirs, as they lie in its registers, and adds up its own in the order of
-// K. Returns the part of the tile that `sums` now holds, from its first fragment on.
+// A reduce-scatter. Each block that holds partial sums of a tile owns some of its fragments. It
+// sends every peer the fragments that the peer owns, in register layout, and adds up its own in the
+// order of K. Returns the share of the tile that `sums` now holds, from its first fragment on.
 template <class Config>
 __device__ __forceinline__ WorkTile reduce_across_splits(const Block& block, int warp,
                                                          WorkTile tile,

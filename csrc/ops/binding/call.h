@@ -7,13 +7,14 @@
 //   };
 //
 // All signatures for the dispatcher and for Python are derived from those fields. PyTorch checks
-// them against the schema when the library loads.
+// their types, but not their names, against the schema when the library loads.
 #pragma once
 
 #include <ATen/core/List.h>
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <string_view>
 #include <tuple>
@@ -28,10 +29,18 @@ using at::Tensor;
 struct Schema {
   std::string_view name;  // With the overload, if there is one: "scale.Tensor".
   std::string_view arguments;
-  std::string_view result;  // "Tensor", "Tensor[]", or "()" if it writes its first argument.
+  // "Tensor", "Tensor[]", "(Tensor, Tensor, ...)", or "()" if it writes its first argument.
+  std::string_view result;
 
-  [[nodiscard]] constexpr auto argument_count() const {
-    return std::ranges::count(arguments, ',') + 1;
+  [[nodiscard]] constexpr int argument_count() const {
+    int count = 1;
+    int depth = 0;  // A default such as [1, 1] has commas too.
+    for (const char each : arguments) {
+      if (each == '[') ++depth;
+      if (each == ']') --depth;
+      if (each == ',' && depth == 0) ++count;
+    }
+    return count;
   }
 };
 
@@ -96,25 +105,35 @@ const auto& to_parameter(const auto& field) { return field; }
 inline auto to_field(const c10::List<std::optional<Tensor>>& list) { return list.vec(); }
 inline auto to_parameter(OptionalTensors field) { return c10::List<std::optional<Tensor>>(field); }
 
+template <class Call>
+auto declare_result() {
+  constexpr std::string_view kResult = Call::kSchema.result;
+  if constexpr (kResult == "Tensor") {
+    return Tensor();
+  } else if constexpr (kResult == "Tensor[]") {
+    return std::vector<Tensor>();
+  } else if constexpr (kResult != "()") {
+    return std::tuple_cat(std::array<Tensor, std::ranges::count(kResult, ',') + 1>());
+  }
+}
+
 // `Out` is nothing, or the Tensor that comes first in the out= form.
 template <class Call, class Fields, class... Out>
 struct FlatSignature;
 
 template <class Call, class... Fields, class... Out>
 struct FlatSignature<Call, std::tuple<const Fields&...>, Out...> {
-  static constexpr bool kWrites = sizeof...(Out) > 0 || Call::kSchema.result == "()";
-  using Result = std::conditional_t<
-      kWrites, void,
-      std::conditional_t<Call::kSchema.result == "Tensor[]", std::vector<Tensor>, Tensor>>;
+  using Result = std::conditional_t<sizeof...(Out) == 0, decltype(declare_result<Call>()), void>;
   using Type = Result(const Out&..., typename Passing<Fields>::Parameter...);
 
   // kFunction(call, out...), as the dispatcher calls it and as Python does.
   template <auto kFunction>
-  static Result kernel(const Out&... out, typename Passing<Fields>::Parameter... arguments) {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher passes a SymInt by value.
+  static Result kernel(const Out&... out, Passing<Fields>::Parameter... arguments) {
     return kFunction(Call{to_field(arguments)...}, out...);
   }
   template <auto kFunction>
-  static auto from_python(const Out&... out, const typename Passing<Fields>::Value&... arguments) {
+  static auto from_python(const Out&... out, const Passing<Fields>::Value&... arguments) {
     return kFunction(Call{arguments...}, out...);
   }
 };

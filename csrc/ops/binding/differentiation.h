@@ -27,8 +27,8 @@ auto dispatch_below_autograd(const Call& call) {
 }
 
 // PyTorch's products save their inputs before they compute, so a checkpoint that runs again can
-// stop short of its last one. A Function saves only after its forward. So that returns a stand-in,
-// and the result, computed afterwards, takes over the stand-in's history.
+// stop short of its last one. A Function saves only after its forward. So forward returns a
+// stand-in, and the result, computed afterwards, takes over the stand-in's history.
 template <class Call>
 at::Tensor stand_in_result(AutogradContext* context, const Call& call, c10::SymIntArrayRef shape,
                            at::TensorOptions options) {
@@ -70,7 +70,7 @@ template <class Call>
 void dispatch_out_undifferentiated(const Call& call, const at::Tensor& out) {
   TORCH_CHECK(!call.any_input(is_differentiated) && !is_differentiated(out), call.name(),
               ": out= does not support automatic differentiation, but an argument requires "
-              "grad. Leave out= away, or use torch.no_grad().");
+              "grad. Omit out=, or use torch.no_grad().");
   const at::AutoDispatchBelowAutograd below;
   dispatch(call, out);
 }

@@ -52,6 +52,13 @@ inline bool read(py::handle object, at::Scalar& value) {
   return overflow == 0;
 }
 
+inline bool read(py::handle object, double& value) {
+  at::Scalar number;
+  if (!read(object, number)) return false;
+  value = number.toDouble();
+  return true;
+}
+
 inline bool read(py::handle object, std::int64_t& value) {
   at::Scalar number;
   if (!PyLong_CheckExact(object.ptr()) || !read(object, number)) return false;

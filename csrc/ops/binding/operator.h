@@ -47,7 +47,7 @@ void implement(torch::Library& library) {
 // Calls the operator, or with `out` its out= form.
 template <OperatorCall Call, class... Out>
 auto dispatch(const Call& call, const Out&... out) {
-  using Type = typename SignatureOf<Call, Out...>::Type;
+  using Type = SignatureOf<Call, Out...>::Type;
   static const auto op = find_operator(operator_name<Call, Out...>()).template typed<Type>();
   return std::apply([&](const auto&... fields) { return op.call(out..., to_parameter(fields)...); },
                     fields_of(call));

@@ -23,11 +23,12 @@ class BarrierRing {
  public:
   __device__ __forceinline__ explicit BarrierRing(SharedAddress barriers) : barriers_(barriers) {}
 
-  __device__ __forceinline__ void initialize(int slots, int fillers, int releases) const {
+  __device__ __forceinline__ void initialize(int slots, int full_arrivals,
+                                             int empty_arrivals) const {
 #pragma unroll 1
     for (int slot = 0; slot < slots; ++slot) {
-      mbarrier::initialize(full(slot), fillers);
-      mbarrier::initialize(empty(slot), releases);
+      mbarrier::initialize(full(slot), full_arrivals);
+      mbarrier::initialize(empty(slot), empty_arrivals);
     }
   }
 

@@ -34,9 +34,10 @@ const char* malformed(const Sm90Plan& plan) {
 
 bool suits(const KernelRow& kernel, const LinearGroup& group) {
   const bool has_siblings = group.outputs().size() > 1;
+  const EpilogueKind ungated = has_siblings ? EpilogueKind::kBias : EpilogueKind::kStandard;
   return kernel.weights.format == group.first().weight_format &&
-         (kernel.scheduler == SchedulerKind::kSiblings) == has_siblings &&
-         (kernel.epilogue == EpilogueKind::kGated) == group.is_gated();
+         kernel.scheduler == (has_siblings ? SchedulerKind::kSiblings : SchedulerKind::kOneLayer) &&
+         kernel.epilogue == (group.is_gated() ? EpilogueKind::kGated : ungated);
 }
 
 std::optional<int> first_kernel_for(const LinearGroup& group, Extent tile, bool half_sm) {
@@ -95,13 +96,21 @@ void count_repacked_bytes(const LinearGroup& group, LaunchShape& shape) {
   const std::int64_t row_bytes = repacked_stride(problem) * size_bytes(problem.dtype);
   shape.repacked_x_bytes = problem.x.has_aligned_rows() ? 0 : problem.m * row_bytes;
   shape.repacked_weight_bytes = 0;
-  if (shape.weight_piece_bytes > 0 || !problem.weight_format.is_dense()) return;
+  if (shape.weight_piece_bytes > 0) return;
   for (const LinearProblem& layer : group.layers()) {
     if (!layer.weight.has_aligned_rows()) shape.repacked_weight_bytes += layer.n * row_bytes;
   }
 }
 
 }  // namespace
+
+int widest_tile_tokens(const LinearGroup& group) {
+  int tokens = 0;
+  for (const KernelRow& kernel : kKernels) {
+    if (suits(kernel, group)) tokens = std::max(tokens, kernel.budget.max_tokens);
+  }
+  return tokens;
+}
 
 const char* obstacle(DType dtype, const DeviceDescription& device) {
   if (!device.sm90_obstacle.empty()) return device.sm90_obstacle.c_str();
@@ -112,11 +121,12 @@ const char* obstacle(DType dtype, const DeviceDescription& device) {
 const char* obstacle(const LinearGroup& group, const DeviceDescription& device) {
   const LinearProblem& first = group.first();
   if (const char* why = obstacle(first.dtype, device)) return why;
-  if (std::ranges::none_of(kKernels, [&](const KernelRow& row) { return suits(row, group); })) {
-    return "the Hopper kernel does not take this weight format";
-  }
+  if (widest_tile_tokens(group) == 0) return "the Hopper kernel does not take this weight format";
   for (const LinearProblem& layer : group.layers()) {
     if (std::min({layer.m, layer.n, layer.k}) == 0) return "there is nothing to multiply";
+    if (!layer.weight_format.is_dense() && !layer.weight.has_aligned_rows()) {
+      return "a packed weight must be row-major, with rows aligned to 16 bytes";
+    }
   }
   if (std::max({first.m, group.total_n(), first.k}) > kMaxExtent) {
     return "the Hopper kernel takes M, N and K up to 2^31 - 2^20";

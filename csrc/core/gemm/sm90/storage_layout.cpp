@@ -37,7 +37,7 @@ std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
   const bool is_persistent = needs.tiles_per_block > 1;
 
   StorageLayout layout{};
-  auto& [ring, partials, staging, barriers_offset] = layout;
+  auto& [ring, partials, output, barriers_offset] = layout;
   ring = lay_out_stage(needs, k_tiles);
   partials.fragments = ceil_div(grid.tile.tokens / kFragmentTokens, split_k);
   const int partials_bytes = split_k == 1 ? 0
@@ -49,9 +49,9 @@ std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
   const auto output_tokens_in = [&](int bytes) {
     return std::min(output_tokens, bytes / token_bytes / kStmatrixTokens * kStmatrixTokens);
   };
-  const int least_staging_bytes =
+  const int least_output_bytes =
       is_persistent ? (output_tokens - output_tokens_in(ring.stage_bytes)) * token_bytes : 0;
-  const int behind_ring_bytes = std::max(overread_bytes(needs, ring), least_staging_bytes);
+  const int behind_ring_bytes = std::max(overread_bytes(needs, ring), least_output_bytes);
 
   const std::int64_t fills =
       std::int64_t{needs.tiles_per_block} * ceil_div(k_tiles, ring.k_tiles_per_stage);
@@ -64,11 +64,11 @@ std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
   const int spare_bytes = budget_bytes - ring_bytes;
   partials.overlays_ring = partials_bytes > spare_bytes;
   partials.offset = partials.overlays_ring ? 0 : ring_bytes;
-  staging.offset = is_persistent ? ring_bytes : 0;
-  staging.tokens = is_persistent ? output_tokens_in(spare_bytes) : output_tokens;
-  staging.borrowed_tokens = output_tokens - staging.tokens;
+  output.offset = is_persistent ? ring_bytes : 0;
+  output.tokens = is_persistent ? output_tokens_in(spare_bytes) : output_tokens;
+  output.borrowed_tokens = output_tokens - output.tokens;
   barriers_offset = std::max({ring_bytes + behind_ring_bytes, partials.offset + partials_bytes,
-                              staging.offset + staging.tokens * token_bytes});
+                              output.offset + output.tokens * token_bytes});
   return layout;
 }
 

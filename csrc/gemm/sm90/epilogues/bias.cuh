@@ -1,21 +1,21 @@
 // sums + bias, rounded to 16 bits, for each of several layers.
 #pragma once
 
-#include "gemm/sm90/epilogues/staged_output.cuh"
+#include "gemm/sm90/epilogues/output_buffer.cuh"
 
 namespace torch_ops::sm90 {
 
 template <class Config, class Scheduler>
 class BiasEpilogue {
   using Element = typename Config::Element;
-  static constexpr int kLayers = Scheduler::kLayers;
+  static constexpr int kOutputs = Scheduler::kOutputs;
 
  public:
   struct Params {
-    const Element* biases[kLayers];
-    OutputParams<kLayers> output;
+    const Element* biases[kOutputs];
+    OutputParams<kOutputs> output;
   };
-  using Maps = OutputMaps<kLayers>;
+  using Maps = OutputMaps<kOutputs>;
 
   static void describe(const Launch& launch, Params& params, Maps& maps) {
     for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
@@ -37,8 +37,8 @@ class BiasEpilogue {
   __device__ __forceinline__ void store(WorkTile tile, typename Config::Accumulators& sums,
                                         int last_slot) const {
     add_bias<Config>(params_.biases[tile.layer], tile, warp_ / 4, sums);
-    const StagedOutput<Config, kLayers> output(block_, params_.output, warp_, tile, last_slot);
-    output.stage(sums);
+    const OutputBuffer<Config, kOutputs> output(block_, params_.output, warp_, tile, last_slot);
+    output.fill(sums);
     output.write_out(maps_);
   }
 

@@ -30,9 +30,9 @@ __device__ __forceinline__ void prefetch_bias(const typename Config::Element* bi
   if (bias == nullptr) return;
 #pragma unroll
   for (int mma = 0; mma < Config::kOutputTiles; ++mma) {
-    const WorkTile part = Config::part_of(tile, consumer, mma);
-    if (thread_feature() < part.features) {
-      device::prefetch_to_l1(bias + part.first_feature + thread_feature());
+    const WorkTile mma_tile = Config::mma_tile_of(tile, consumer, mma);
+    if (thread_feature() < mma_tile.features) {
+      device::prefetch_to_l1(bias + mma_tile.first_feature + thread_feature());
     }
     __syncwarp();
   }
@@ -45,10 +45,10 @@ __device__ __forceinline__ void add_bias(const typename Config::Element* bias, W
   float addends[Config::kOutputTiles][2];
 #pragma unroll
   for (int i = 0; i < 2 * Config::kOutputTiles; ++i) {
-    const WorkTile part = Config::part_of(tile, consumer, i / 2);
+    const WorkTile mma_tile = Config::mma_tile_of(tile, consumer, i / 2);
     const int feature = thread_feature() + i % 2 * 8;
-    addends[i / 2][i % 2] =
-        feature < part.features ? bias[part.first_feature + feature] : typename Config::Element{};
+    addends[i / 2][i % 2] = feature < mma_tile.features ? bias[mma_tile.first_feature + feature]
+                                                        : typename Config::Element{};
   }
   for_each_pair<Config>(tile, [&](int mma, int /*token*/, int first) {
 #pragma unroll

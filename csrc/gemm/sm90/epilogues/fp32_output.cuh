@@ -2,7 +2,7 @@
 // of a token already fill a 32-byte sector.
 #pragma once
 
-#include "gemm/sm90/epilogues/staged_output.cuh"
+#include "gemm/sm90/epilogues/output_buffer.cuh"
 
 namespace torch_ops::sm90 {
 
@@ -25,17 +25,17 @@ __device__ __forceinline__ void pick_pair(const typename Config::Accumulators& s
 
 __device__ __forceinline__ void store_fp32_pair(const GlobalMatrix<void>& out,
                                                 const GlobalMatrix<const void>& residual,
-                                                WorkTile part, int first_token,
+                                                WorkTile mma_tile, int first_token,
                                                 float (&values)[kPairSums]) {
   const int feature = thread_feature();
   const int token = first_token + consumer_thread() % 4 * 2;
   const auto for_each_value = [&](auto* matrix, std::int64_t stride, auto visit) {
-    matrix += (part.first_token + token) * stride + (part.first_feature + feature);
+    matrix += (mma_tile.first_token + token) * stride + (mma_tile.first_feature + feature);
 #pragma unroll
     for (int i = 0; i < kPairSums; ++i) {
       const int down = i / 4 * kFragmentTokens + i % 2;
       const int along = i / 2 % 2 * 8;
-      if (token + down < part.tokens && feature + along < part.features) {
+      if (token + down < mma_tile.tokens && feature + along < mma_tile.features) {
         visit(values[i], matrix[down * stride + along]);
       }
     }
@@ -58,7 +58,8 @@ __device__ __forceinline__ void store_fp32(const GlobalMatrix<void>& out,
   for (int index = 0; index < ceil_div(tile.tokens, kPairTokens) * Config::kOutputTiles; ++index) {
     float values[kPairSums];
     pick_pair<Config>(sums, index, values);
-    store_fp32_pair(out, residual, Config::part_of(tile, consumer, index % Config::kOutputTiles),
+    store_fp32_pair(out, residual,
+                    Config::mma_tile_of(tile, consumer, index % Config::kOutputTiles),
                     index / Config::kOutputTiles * kPairTokens, values);
   }
 }

@@ -2,21 +2,21 @@
 // features of the two weights, so both sums of an output lie in one thread.
 #pragma once
 
-#include "gemm/sm90/epilogues/staged_output.cuh"
+#include "gemm/sm90/epilogues/output_buffer.cuh"
 
 namespace torch_ops::sm90 {
 
 template <class Config, class Scheduler>
 class GatedEpilogue {
-  static constexpr int kLayers = Scheduler::kLayers;
+  static constexpr int kOutputs = Scheduler::kOutputs;
   static_assert(Config::kWeights == 2);
 
  public:
   struct Params {
     Activation activation;
-    OutputParams<kLayers> output;
+    OutputParams<kOutputs> output;
   };
-  using Maps = OutputMaps<kLayers>;
+  using Maps = OutputMaps<kOutputs>;
 
   static void describe(const Launch& launch, Params& params, Maps& maps) {
     params.activation = launch.group.first().activation;
@@ -39,8 +39,8 @@ class GatedEpilogue {
         sums[mma][i] *= sums[Config::kOutputTiles + mma][i];
       }
     });
-    const StagedOutput<Config, kLayers> output(block_, params_.output, warp_, tile, last_slot);
-    output.stage(sums);
+    const OutputBuffer<Config, kOutputs> output(block_, params_.output, warp_, tile, last_slot);
+    output.fill(sums);
     output.write_out(maps_);
   }
 

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "gemm/sm90/epilogues/fp32_output.cuh"
-#include "gemm/sm90/epilogues/staged_output.cuh"
+#include "gemm/sm90/epilogues/output_buffer.cuh"
 
 namespace torch_ops::sm90 {
 
 template <class Config, class Scheduler>
 class StandardEpilogue {
   using Element = typename Config::Element;
-  static_assert(Scheduler::kLayers == 1);
+  static_assert(Scheduler::kOutputs == 1);
 
  public:
   struct Params {
@@ -38,8 +38,8 @@ class StandardEpilogue {
     prefetch_bias<Config>(params_.bias, tile, warp_ / 4);
   }
 
-  // The residual, to L2. The ring is still full, so it has that long to arrive. Any earlier, and
-  // the operands would push it out again.
+  // Prefetches the residual to L2. It arrives while the remaining stages are multiplied. Any
+  // earlier, and the operands would push it out again.
   __device__ __forceinline__ void prefetch_after_loads(WorkTile tile) const {
     if (params_.residual.data == nullptr) return;
     constexpr int kSectorBytes = 32;
@@ -66,11 +66,11 @@ class StandardEpilogue {
     if (params_.is_fp32) {
       return store_fp32<Config>(params_.output.layers[0], params_.residual, tile, warp_ / 4, sums);
     }
-    const StagedOutput<Config, 1> output(block_, params_.output, warp_, tile, last_slot);
+    const OutputBuffer<Config, 1> output(block_, params_.output, warp_, tile, last_slot);
     if (params_.residual.data != nullptr) {
-      output.stage_plus(params_.residual, sums);
+      output.fill_adding(params_.residual, sums);
     } else {
-      output.stage(sums);
+      output.fill(sums);
     }
     output.write_out(maps_);
   }

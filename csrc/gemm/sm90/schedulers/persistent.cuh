@@ -10,7 +10,7 @@ template <class Layers>
 class PersistentScheduler {
  public:
   using Params = Layers;
-  static constexpr int kLayers = Layers::kMost;
+  static constexpr int kOutputs = Layers::kMost;
 
   static Params describe(const Launch& launch) { return Layers::of(launch); }
 

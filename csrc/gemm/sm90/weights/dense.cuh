@@ -10,7 +10,7 @@ template <class Config, class Scheduler>
 class DenseWeights {
  public:
   // A gated layer's up weight follows its gate's.
-  static constexpr int kMatrices = Scheduler::kLayers * Config::kWeights;
+  static constexpr int kMatrices = Scheduler::kOutputs * Config::kWeights;
 
   struct Params {
     int prefetched_k_tiles;
@@ -63,7 +63,7 @@ class DenseWeights {
       scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
         tile.first_feature = warp_uniform(tile.first_feature);
         tile.features = warp_uniform(tile.features);
-        if constexpr (Scheduler::kLayers > 1) tile.layer = warp_uniform(tile.layer);
+        if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
         const int bytes = Config::kWeights * tile.features * kSwizzleRowBytes;
         producer.load_tile(bytes, [&](KTile k_tile, int k, auto copy) {
           for (int w = 0; w < Config::kWeights; ++w) {
@@ -75,6 +75,7 @@ class DenseWeights {
     let_next_kernel_start();
   }
 
+  __device__ __forceinline__ void begin(WorkTile /*tile*/, int /*consumer*/) const {}
   __device__ __forceinline__ void acquire_stage() const {}
 
   // An MMA tile that is not full also multiplies whatever lies behind it. Those sums are never

@@ -34,7 +34,7 @@ class LinearGroup {
   }
 
   [[nodiscard]] bool has_transposed_weight() const;
-  // How many tiles of this height cover the outputs. No tile spans two of them.
+  // How many tiles of this many weight rows cover the outputs. No tile spans two of them.
   [[nodiscard]] std::int64_t row_tiles(int tile_rows) const;
   [[nodiscard]] std::int64_t total_n() const { return row_tiles(1); }
   [[nodiscard]] std::int64_t largest_n() const;

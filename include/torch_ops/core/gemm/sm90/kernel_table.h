@@ -14,6 +14,7 @@ namespace torch_ops::sm90 {
 struct WeightPathKind {
   WeightFormat format;
   int copier_warps = 0;  // That stand in for TMA where it cannot address a weight.
+  int variant = 0;       // Tells apart two paths that agree in the rest.
 };
 inline constexpr WeightPathKind kDenseWeights{};
 inline constexpr WeightPathKind kUnalignedWeights{.format = {}, .copier_warps = 3};
@@ -21,8 +22,8 @@ inline constexpr WeightPathKind kUnalignedWeights{.format = {}, .copier_warps = 
 enum class SchedulerKind : std::uint8_t { kOneLayer, kSiblings };
 enum class EpilogueKind : std::uint8_t { kStandard, kBias, kGated };
 
-// Who holds how large an accumulator, which is all that sets the registers. The tile's size within
-// that, the stages, the cluster and the split are run-time arguments.
+// The accumulators' shape, which sets the register count. The tile's size within that, the stages,
+// the cluster and the split are run-time arguments.
 struct RegisterBudget {
   int consumers;      // Warpgroups that multiply.
   int mma_tiles;      // For each of them.
@@ -59,7 +60,8 @@ struct KernelRow {
 };
 
 // A tile runs on the first row that suits its layers and holds it. The build compiles one file for
-// each line that starts with `KernelRow{`.
+// each line that starts with `KernelRow{`. Add rows at the end: the first nine are released, as
+// kKernelConfigs.
 inline constexpr auto kKernels = [] {
   using enum SchedulerKind;
   using enum EpilogueKind;

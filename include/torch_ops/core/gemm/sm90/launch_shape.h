@@ -27,6 +27,9 @@ struct LaunchShape {
   std::int64_t repacked_x_bytes;
 };
 
+// Among the kernels that take these layers; 0 if none does.
+int widest_tile_tokens(const LinearGroup& group);
+
 // Why no Sm90Plan can run this type, or this problem; else null.
 const char* obstacle(DType dtype, const DeviceDescription& device);
 const char* obstacle(const LinearGroup& group, const DeviceDescription& device);

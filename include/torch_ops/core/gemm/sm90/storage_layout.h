@@ -1,7 +1,7 @@
 // A block's shared memory. Its sizes are run-time values, so the host lays it out here, and the
 // kernel's SharedStorage turns the layout into typed views.
 //
-//   | stage 0 | stage 1 | ... | partial sums, or staged output | barriers |
+//   | stage 0 | stage 1 | ... | partial sums, or output buffer | barriers |
 //
 //   a stage  = | k-tile | k-tile | ...
 //   a k-tile = | weight | (up weight) | x |
@@ -46,9 +46,9 @@ struct PartialsLayout {
 };
 
 // Where the output waits to be stored. A block with a single tile is done with the ring by then,
-// and stages over it. Otherwise the ring is refilling, and the output goes behind it. The first
+// and writes over it. Otherwise the ring is refilling, and the output goes behind it. The first
 // tokens, if not all fit there, borrow the stage that was read last.
-struct StagingLayout {
+struct OutputBufferLayout {
   int offset;
   int tokens;
   int borrowed_tokens;
@@ -57,7 +57,7 @@ struct StagingLayout {
 struct StorageLayout {
   RingLayout ring;
   PartialsLayout partials;
-  StagingLayout staging;
+  OutputBufferLayout output_buffer;
   int barriers_offset;
 
   [[nodiscard]] constexpr int total_bytes() const {

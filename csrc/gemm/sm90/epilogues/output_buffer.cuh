@@ -1,7 +1,7 @@
 // A 16-bit output on its way through shared memory.
 //
 // The sums are transposed: a thread holds tokens of one feature, and the output wants features of
-// one token. stmatrix turns them round into the staging buffer. That takes the whole tile at once,
+// one token. stmatrix turns them round into the output buffer. That takes the whole tile at once,
 // since an SM writes only 32 bytes a cycle and the tensor cores should not wait for that.
 #pragma once
 
@@ -21,21 +21,21 @@ struct GlobalMatrix {
   std::int64_t stride;
 };
 
-template <int kLayers>
+template <int kOutputs>
 struct OutputParams {
   bool is_aligned;  // The outputs and a residual can move 16 bytes at a time.
   bool uses_tma;
-  GlobalMatrix<void> layers[kLayers];
+  GlobalMatrix<void> layers[kOutputs];
 };
 
-template <int kLayers>
+template <int kOutputs>
 struct OutputMaps {
-  CUtensorMap layers[kLayers][2];  // For the borrowed tokens, and for the rest.
+  CUtensorMap layers[kOutputs][2];  // For the borrowed tokens, and for the rest.
 };
 
-template <int kLayers>
-void describe_outputs(const Launch& launch, OutputParams<kLayers>& params,
-                      OutputMaps<kLayers>& maps) {
+template <int kOutputs>
+void describe_outputs(const Launch& launch, OutputParams<kOutputs>& params,
+                      OutputMaps<kOutputs>& maps) {
   const TileGrid& grid = launch.shape.grid;
   const std::span<const LinearProblem> outputs = launch.group.outputs();
   params.is_aligned = std::all_of(outputs.begin(), outputs.end(), [](const LinearProblem& layer) {
@@ -46,7 +46,8 @@ void describe_outputs(const Launch& launch, OutputParams<kLayers>& params,
   params.uses_tma = params.is_aligned && outputs[0].out_dtype == outputs[0].dtype &&
                     grid.cluster_tile_count() > launch.shape.clusters &&
                     grid.tile.features % kMmaFeatures == 0 && grid.cluster.split_k == 1;
-  const int borrowed = std::min(launch.shape.storage.staging.borrowed_tokens, grid.tile.tokens);
+  const int borrowed =
+      std::min(launch.shape.storage.output_buffer.borrowed_tokens, grid.tile.tokens);
   const int box_tokens[] = {borrowed, grid.tile.tokens - borrowed};
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const LinearProblem& layer = outputs[i];
@@ -60,16 +61,16 @@ void describe_outputs(const Launch& launch, OutputParams<kLayers>& params,
   }
 }
 
-// One consumer's part of one tile: a swizzled row for each MMA tile and token.
-template <class Config, int kLayers>
-class StagedOutput {
+// One consumer's share of one tile: a swizzled row for each MMA tile and token.
+template <class Config, int kOutputs>
+class OutputBuffer {
   using Element = typename Config::Element;
   using Accumulators = typename Config::Accumulators;
 
  public:
   // Waits until the buffer is clear of the previous tile's output, and of operands that the other
   // consumers are still multiplying.
-  __device__ __forceinline__ StagedOutput(const Block& block, const OutputParams<kLayers>& params,
+  __device__ __forceinline__ OutputBuffer(const Block& block, const OutputParams<kOutputs>& params,
                                           int warp, WorkTile tile, int last_slot)
       : storage_(block.storage), params_(params), warp_(warp), tile_(tile), last_slot_(last_slot) {
     tma::wait_for_store_reads<0>();
@@ -77,15 +78,15 @@ class StagedOutput {
     lane_offset_ = matrix_row_offset();
   }
 
-  __device__ __forceinline__ void stage(const Accumulators& sums) const {
+  __device__ __forceinline__ void fill(const Accumulators& sums) const {
     for_each_pair<Config>(tile_, [&](int mma, int token, int first) {
-      stage_pair</*kAddsResidual=*/false>(mma, token, &sums[mma][first]);
+      fill_pair</*kAddsResidual=*/false>(mma, token, &sums[mma][first]);
     });
   }
 
   // The residual goes into the buffer first, so ldmatrix hands it over transposed like the sums.
-  __device__ __forceinline__ void stage_plus(GlobalMatrix<const void> residual,
-                                             const Accumulators& sums) const {
+  __device__ __forceinline__ void fill_adding(GlobalMatrix<const void> residual,
+                                              const Accumulators& sums) const {
     if (params_.is_aligned) {
       for_each_piece<uint4, const Element>(
           residual, [](SharedAddress to, auto* from) { copy_async<16>(to, from); });
@@ -96,11 +97,11 @@ class StagedOutput {
     }
     sync_consumer(consumer());
     for_each_pair<Config>(tile_, [&](int mma, int token, int first) {
-      stage_pair</*kAddsResidual=*/true>(mma, token, &sums[mma][first]);
+      fill_pair</*kAddsResidual=*/true>(mma, token, &sums[mma][first]);
     });
   }
 
-  __device__ __forceinline__ void write_out(const OutputMaps<kLayers>& maps) const {
+  __device__ __forceinline__ void write_out(const OutputMaps<kOutputs>& maps) const {
     // TMA reads the buffer next, or refills the borrowed stage.
     if (params_.uses_tma || layout().borrowed_tokens > 0) tma::publish_shared_writes();
     sync_consumer(consumer());
@@ -120,7 +121,7 @@ class StagedOutput {
  private:
   // Rounds this thread's eight sums. The whole warp takes part.
   template <bool kAddsResidual>
-  __device__ __forceinline__ void stage_pair(int mma, int first_token, const float* sums) const {
+  __device__ __forceinline__ void fill_pair(int mma, int first_token, const float* sums) const {
     const SharedAddress lane_row = row(mma, first_token).address + lane_offset_;
     std::uint32_t packed[4];
     if constexpr (kAddsResidual) load_matrices_transposed(lane_row, packed);
@@ -146,9 +147,9 @@ class StagedOutput {
       const int end = box == 0 ? min(borrowed_tokens, tile_.tokens) : tile_.tokens;
 #pragma unroll
       for (int mma = 0; mma < Config::kOutputTiles; ++mma) {
-        const WorkTile part = Config::part_of(tile_, consumer(), mma);
-        if (part.features == 0 || first >= end) continue;
-        tma::store(maps[box], part.first_feature, part.first_token + first,
+        const WorkTile mma_tile = Config::mma_tile_of(tile_, consumer(), mma);
+        if (mma_tile.features == 0 || first >= end) continue;
+        tma::store(maps[box], mma_tile.first_feature, mma_tile.first_token + first,
                    row(mma, first).address);
       }
       tma::commit_stores();
@@ -164,13 +165,13 @@ class StagedOutput {
     const int own_token = consumer_thread() * kFeatures / kMmaFeatures;
 #pragma unroll 1
     for (int mma = 0; mma < Config::kOutputTiles; ++mma) {
-      const WorkTile part = Config::part_of(tile_, consumer(), mma);
-      const int tokens = own_feature < part.features ? part.tokens : 0;
+      const WorkTile mma_tile = Config::mma_tile_of(tile_, consumer(), mma);
+      const int tokens = own_feature < mma_tile.features ? mma_tile.tokens : 0;
       Value* global = static_cast<Value*>(matrix.data) +
-                      (part.first_token + own_token) * matrix.stride +
-                      (part.first_feature + own_feature);
+                      (mma_tile.first_token + own_token) * matrix.stride +
+                      (mma_tile.first_feature + own_feature);
 #pragma unroll(kFeatures == 1 ? 1 : 2)
-      for (int first = 0; first < part.tokens; first += kPairTokens) {
+      for (int first = 0; first < mma_tile.tokens; first += kPairTokens) {
 #pragma unroll
         for (int step = 0; step < kPairTokens; step += kTokensAtOnce) {
           const int token = own_token + step;
@@ -186,9 +187,9 @@ class StagedOutput {
   __device__ __forceinline__ SharedPointer<SwizzledRow> row(int mma, int token) const {
     const int index = consumer() * Config::kOutputTiles + mma;
     const int borrowed_tokens = layout().borrowed_tokens;
-    const auto borrowed = storage_.borrowed_staging(last_slot_) + index * borrowed_tokens;
-    const auto staged = storage_.staging() + (index * layout().tokens - borrowed_tokens);
-    return SharedPointer<SwizzledRow>{token < borrowed_tokens ? borrowed.address : staged.address} +
+    const auto borrowed = storage_.borrowed_output_buffer(last_slot_) + index * borrowed_tokens;
+    const auto own = storage_.output_buffer() + (index * layout().tokens - borrowed_tokens);
+    return SharedPointer<SwizzledRow>{token < borrowed_tokens ? borrowed.address : own.address} +
            token;
   }
 
@@ -199,13 +200,13 @@ class StagedOutput {
     return swizzled_offset(lane / 16 * 8 + lane % 8, thread / kWarpThreads * 2 + lane / 8 % 2);
   }
 
-  __device__ __forceinline__ const StagingLayout& layout() const {
-    return storage_.layout().staging;
+  __device__ __forceinline__ const OutputBufferLayout& layout() const {
+    return storage_.layout().output_buffer;
   }
   __device__ __forceinline__ int consumer() const { return warp_ / 4; }
 
   const SharedStorage& storage_;
-  const OutputParams<kLayers>& params_;
+  const OutputParams<kOutputs>& params_;
   int warp_;
   WorkTile tile_;
   int last_slot_;
