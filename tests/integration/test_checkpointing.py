@@ -40,6 +40,13 @@ def by_width(context, op, *args, **kwargs):
     return op is aten.mm.default and args[1].shape[1] != 128
 
 
+def by_output(context, op, *args, **kwargs):
+    """Newer PyTorch shows a policy the result."""
+    if op is not aten.mm.default:
+        return False
+    return getattr(context, "op_output", args[1]).shape[1] != 128
+
+
 # The options of `checkpoint`, and the products in a backward pass: 6 are the gradients.
 KINDS = {
     "full": ({}, 8),
@@ -47,6 +54,10 @@ KINDS = {
     "selective, keeping none": ({"context_fn": keeping(aten.relu.default)}, 8),
     "by shape": (
         {"context_fn": functools.partial(create_selective_checkpoint_contexts, by_width)},
+        8,
+    ),
+    "by output": (
+        {"context_fn": functools.partial(create_selective_checkpoint_contexts, by_output)},
         8,
     ),
     "every other": ({"context_fn": every_other_product}, 7),

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import itertools
+import multiprocessing
 import os
 
 import pytest
@@ -162,7 +163,11 @@ def run_rank(rank, shape, device, rendezvous, scenarios):
 
 def run_ranks(shape, device, folder, scenarios):
     arguments = (shape, device, folder / "rendezvous", scenarios)
-    torch.multiprocessing.spawn(run_rank, arguments, torch.Size(shape).numel())
+    # On the CPU the ranks fork from a server that has done the slow imports. CUDA cannot be forked.
+    slow = ["torch.distributed.tensor", "torch_ops", "transformers.models.llama.modeling_llama"]
+    multiprocessing.set_forkserver_preload(slow)
+    ranks, method = torch.Size(shape).numel(), "forkserver" if device == "cpu" else "spawn"
+    torch.multiprocessing.start_processes(run_rank, arguments, ranks, start_method=method)
 
 
 ALL_REDUCE_ONLY = [parallelize_before_and_after_accelerate, the_epilogue_comes_after_the_reduction]

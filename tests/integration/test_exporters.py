@@ -5,7 +5,14 @@ import functools
 import pytest
 import torch
 
-from tests.support.oracle import ACTIVATIONS, assert_equal, our_calls, run_python, ternary
+from tests.support.oracle import (
+    ACTIVATIONS,
+    HAS_TORCHSCRIPT,
+    assert_equal,
+    our_calls,
+    run_python,
+    ternary,
+)
 from torch_ops import dot, gated_linear, gemm, linear, linear_multi, nn, saxpy, scale, sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -92,7 +99,8 @@ def test_an_fx_graph_keeps_the_layers_mode():
     assert [node.args[-1] for node in nodes] == [True, False]
     assert_equal(traced(x), model(x))
     assert our_calls(lambda: traced(x)) == {"linear": 2}
-    assert_equal(torch.jit.script(traced)(x), model(x))
+    if HAS_TORCHSCRIPT:
+        assert_equal(torch.jit.script(traced)(x), model(x))
 
 
 def test_a_graph_that_is_traced_first_keeps_its_layers():

@@ -5,6 +5,7 @@ A new feature adds its rows to ROWS, and to the table in docs/models.md.
 
 import copy
 import functools
+import inspect
 import io
 import pickle
 import tempfile
@@ -20,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from tests.integration.test_distributed import run_ranks
-from tests.support.oracle import Glu, our_calls
+from tests.support.oracle import HAS_TORCHSCRIPT, Glu, our_calls
 from torch_ops import nn
 
 accelerate = pytest.importorskip("accelerate")
@@ -148,7 +149,12 @@ def whole_mesh(x):
 def tensor_parallel(model, x):
     from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
-    apply_tensor_parallelism(model.inner, whole_mesh(x))
+    mesh, plan = whole_mesh(x), []
+    if "tp_plan" in inspect.signature(apply_tensor_parallelism).parameters:  # A newer transformers.
+        config = transformers.distributed.DistributedConfig(tp_size=mesh.size())
+        model.inner._mesh_manager = None
+        plan = model.inner._resolve_parallel_plans(config)[:1]
+    apply_tensor_parallelism(model.inner, mesh, *plan)
     return model
 
 
@@ -300,6 +306,8 @@ def check_row(name, order, mesh, device):
 def test_lifecycle(name, order, device, tmp_path):
     if device == "cuda" and not ROWS[name].on_gpu:
         pytest.skip("its result runs on the CPU")
+    if name.startswith("jit.") and not HAS_TORCHSCRIPT:
+        pytest.skip("this PyTorch has no TorchScript")
     check = functools.partial(check_row, name, order)
     if ROWS[name].needs_ranks:
         # Two processes on one GPU can only all-reduce.

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils import parametrizations
 
-from tests.support.oracle import assert_equal, our_calls, ternary
+from tests.support.oracle import HAS_TORCHSCRIPT, assert_equal, our_calls, ternary
 from torch_ops import linear, nn
 
 
@@ -194,7 +194,7 @@ def test_batch_invariant_bits_do_not_depend_on_the_grad_mode():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this PyTorch has no TorchScript")
 def test_torchscript():
     model = Mlp()
     nn.accelerate(model)

@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.oracle import Glu, assert_equal, launched_kernels, our_calls, run_python
+from tests.support.oracle import (
+    HAS_TORCHSCRIPT,
+    Glu,
+    assert_equal,
+    launched_kernels,
+    our_calls,
+    run_python,
+)
 from torch_ops import nn
 
 transformers = pytest.importorskip("transformers")
@@ -46,6 +53,7 @@ def test_experts_and_routers_are_named_with_their_share():
     ]
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="PyG cannot be imported without TorchScript")
 def test_a_graph_networks_own_layers_are_named():
     geometric = pytest.importorskip("torch_geometric.nn")
     report = nn.accelerate(geometric.GCN(16, 32, 2))

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from torch_ops import gated_linear, linear, linear_multi
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # Newer PyTorch has dropped it.
 ROOT = Path(__file__).resolve().parents[2]
 
 ACTIVATIONS = {

@@ -22,6 +22,7 @@ from torch_ops._integration.schema import GATED_LINEAR, GEMM, LINEAR, LINEAR_MUL
 aten = torch.ops.aten
 _Product = tuple[Op, tuple[Tensor, ...]]
 _RECOMPUTE = (False, CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_DECISIONS = "torch_ops.decisions"  # Our key in the store that a region's two modes share.
 
 
 def _product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> _Product:
@@ -58,28 +59,49 @@ _PRODUCTS: dict[Op, Callable[..., list[_Product]]] = {
 }
 
 
+def _context(mode: Any, products: Sequence[_Product]) -> SelectiveCheckpointContext:
+    context = SelectiveCheckpointContext(is_recompute=isinstance(mode, _CachedTorchDispatchMode))
+    if "op_output" in vars(context):
+        # Newer policies may read the result's size. There is none yet, so they get a stand-in.
+        outputs = [a.new_empty(()).expand(*a.shape[:-1], b.shape[-1]) for _, (*_, a, b) in products]
+        vars(context)["op_output"] = outputs[0] if len(outputs) == 1 else outputs
+    return context
+
+
+def _decide(mode: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[object]:
+    """One policy for the call, or one for each layer of a `linear_multi` whose layers differ."""
+    products = _PRODUCTS[op](**by_name(op, args, kwargs))
+    whole = products if op is LINEAR_MULTI else products[:1]
+    own = mode.policy_fn(_context(mode, whole), op, *args, **kwargs)
+    if own not in _RECOMPUTE:
+        return [own]
+    policies = [mode.policy_fn(_context(mode, [each]), each[0], *each[1]) for each in products]
+    if op is LINEAR_MULTI and len(set(policies)) > 1:
+        return policies
+    keeping = (policy for policy in policies if policy not in _RECOMPUTE)
+    return [next(keeping, policies[0] if policies else own)]
+
+
 def _dispatch(mode: Any, op: Op, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def run(policy: object, op: Op, *args: Any, **kwargs: Any) -> Any:
         decided = copy.copy(mode)  # It shares the mode's store of results.
         decided.policy_fn = lambda *_, **__: policy
         return decided.__torch_dispatch__(op, types, args, kwargs)
 
-    context = SelectiveCheckpointContext(is_recompute=isinstance(mode, _CachedTorchDispatchMode))
-    own = mode.policy_fn(context, op, *args, **kwargs)
-    if own not in _RECOMPUTE:
-        return run(own, op, *args, **kwargs)
+    if hasattr(mode, "policy_fn"):
+        policies = _decide(mode, op, args, kwargs)
+        mode.storage.setdefault(_DECISIONS, []).append(policies)
+    else:  # A newer PyTorch does not ask again when it recomputes.
+        policies = mode.storage[_DECISIONS][mode.func_counter[_DECISIONS]]
+        mode.func_counter[_DECISIONS] += 1
+    if len(policies) == 1:
+        return run(policies[0], op, *args, **kwargs)
     named = by_name(op, args, kwargs)
-    products = _PRODUCTS[op](**named)
-    policies = [mode.policy_fn(context, product, *operands) for product, operands in products]
-    if op is LINEAR_MULTI and len(set(policies)) > 1:
-        options = (None, None, None, named["batch_invariant"], named["plan"])
-        layers = _layers(named["weights"], named["biases"])
-        return [
-            run(policy, LINEAR, named["x"], *layer, *options)
-            for policy, layer in zip(policies, layers, strict=True)
-        ]
-    keeping = (policy for policy in policies if policy not in _RECOMPUTE)
-    return run(next(keeping, policies[0] if policies else own), op, *args, **kwargs)
+    options = (None, None, None, named["batch_invariant"], named["plan"])
+    return [
+        run(policy, LINEAR, named["x"], *layer, *options)
+        for policy, layer in zip(policies, _layers(named["weights"], named["biases"]), strict=True)
+    ]
 
 
 for _op in _PRODUCTS:
