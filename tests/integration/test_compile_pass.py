@@ -244,6 +244,7 @@ from tests.integration.test_compile_pass import *
 from torch_ops._integration.inductor import FuseLinears
 if sys.argv[1] == "changed":
     FuseLinears.uuid = lambda self: b"another release"
+torch._inductor.config.cpp_cache_precompile_headers = False  # It would not pay for one graph.
 torch._inductor.config.post_grad_custom_pre_pass = CountingPass()
 torch._inductor.config.post_grad_custom_post_pass = CountingPass()
 layers = torch.compile(lambda x, a, b: linear(x, a).relu() * linear(x, b))

@@ -109,6 +109,8 @@ def test_a_later_process_reuses_only_the_graphs_of_its_own_signature():
 import sys, torch
 from torch._dynamo.utils import counters
 from tests.jit.test_operator import caller_of, define_increment
+import torch._inductor.config as config
+config.cpp_cache_precompile_headers = False  # It would not pay for one kernel.
 call = torch.compile(caller_of(define_increment(sys.argv[1], "cpu")))
 print(call(torch.ones(1)).int().tolist(), counters["aot_autograd"]["autograd_cache_hit"])
 """
