@@ -53,17 +53,18 @@ void ArgumentChecks::is_tensor(ArgumentName name, const Tensor& tensor) const {
 
 void ArgumentChecks::on_lead_device(ArgumentName name, const Tensor& tensor) const {
   is_tensor(name, tensor);
-  TORCH_CHECK(tensor.device() == lead_.device(), op_, ": expected ", name_of(name), " on ",
-              lead_name_, "'s device ", lead_.device(), ", got ", tensor.device());
+  has_lead_device(name, tensor);
 }
 
 void ArgumentChecks::like_lead(ArgumentName name, const Tensor& tensor) const {
-  beside_lead(name, tensor, lead_.scalar_type(), lead_name_);
+  is_tensor(name, tensor);
+  has_lead_device_and_dtype(name, tensor);
 }
 
 void ArgumentChecks::like_result(ArgumentName name, const Tensor& tensor, c10::SymIntArrayRef shape,
                                  at::ScalarType dtype) const {
-  beside_lead(name, tensor, dtype, "the result");
+  on_lead_device(name, tensor);
+  has_dtype(name, tensor, dtype, "the result");
   this->shape(name, tensor, shape);
 }
 
@@ -92,9 +93,18 @@ void ArgumentChecks::result_dtype(at::ScalarType dtype) const {
               can_widen ? " or float32" : "", ", got ", name_of(dtype));
 }
 
-void ArgumentChecks::beside_lead(ArgumentName name, const Tensor& tensor, at::ScalarType dtype,
-                                 const char* dtype_owner) const {
-  on_lead_device(name, tensor);
+void ArgumentChecks::has_lead_device_and_dtype(ArgumentName name, const Tensor& tensor) const {
+  has_lead_device(name, tensor);
+  has_dtype(name, tensor, lead_.scalar_type(), lead_name_);
+}
+
+void ArgumentChecks::has_lead_device(ArgumentName name, const Tensor& tensor) const {
+  TORCH_CHECK(tensor.device() == lead_.device(), op_, ": expected ", name_of(name), " on ",
+              lead_name_, "'s device ", lead_.device(), ", got ", tensor.device());
+}
+
+void ArgumentChecks::has_dtype(ArgumentName name, const Tensor& tensor, at::ScalarType dtype,
+                               const char* dtype_owner) const {
   TORCH_CHECK(tensor.scalar_type() == dtype, op_, ": expected ", name_of(name), " to have ",
               dtype_owner, "'s dtype ", name_of(dtype), ", got ", name_of(tensor.scalar_type()));
 }

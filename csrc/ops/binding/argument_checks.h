@@ -52,10 +52,12 @@ class ArgumentChecks {
   [[nodiscard]] const Tensor& lead() const { return lead_; }
   // Not None, dense, and with memory for all its elements.
   void is_tensor(ArgumentName name, const Tensor& tensor) const;
+  void has_lead_device_and_dtype(ArgumentName name, const Tensor& tensor) const;
 
  private:
-  void beside_lead(ArgumentName name, const Tensor& tensor, at::ScalarType dtype,
-                   const char* dtype_owner) const;
+  void has_lead_device(ArgumentName name, const Tensor& tensor) const;
+  void has_dtype(ArgumentName name, const Tensor& tensor, at::ScalarType dtype,
+                 const char* dtype_owner) const;
 
   const char* op_;
   const char* lead_name_;

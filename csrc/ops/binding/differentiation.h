@@ -2,6 +2,7 @@
 // one of its tensors passes the test.
 #pragma once
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -27,12 +28,15 @@ auto dispatch_below_autograd(const Call& call) {
 }
 
 // PyTorch's products save their inputs before they compute, so a checkpoint that runs again can
-// stop short of its last one. A Function saves only after its forward. So forward returns a
-// stand-in, and the result, computed afterwards, takes over the stand-in's history.
+// stop short of its last one. A Function saves only after its forward. So where saving has hooks,
+// as in a checkpoint, the Function gets a stand-in, and the result is computed afterwards and takes
+// over its history. Elsewhere that would only cost time.
+inline bool saves_before_computing() {
+  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
 template <class Call>
-at::Tensor stand_in_result(AutogradContext* context, const Call& call, c10::SymIntArrayRef shape,
-                           at::TensorOptions options) {
-  context->set_materialize_grads(false);  // Its zeros would lack the result's subclass.
+at::Tensor stand_in_result(const Call& call, c10::SymIntArrayRef shape, at::TensorOptions options) {
   // A dispatch mode, such as selective checkpointing's, would cost a trip through Python. Only
   // those that trace need to see the stand-in, and their tensors are subclasses.
   const bool has_subclass = call.any_input(
@@ -40,6 +44,12 @@ at::Tensor stand_in_result(AutogradContext* context, const Call& call, c10::SymI
   const c10::impl::ExcludeDispatchKeyGuard no_modes(has_subclass ? c10::DispatchKeySet()
                                                                  : c10::python_ks);
   return at::empty_strided_symint(shape, at::SymDimVector(shape.size(), 0), options);
+}
+
+// Ends the forward of a Function that is handed its result, or a stand-in.
+inline at::Tensor adopt_result(AutogradContext* context, const at::Tensor& result) {
+  context->set_materialize_grads(false);  // A stand-in's zeros would lack the result's subclass.
+  return result;
 }
 
 inline at::Tensor with_history_of(const at::Tensor& stand_in, at::Tensor result) {

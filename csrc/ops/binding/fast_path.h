@@ -8,6 +8,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <optional>
+#include <span>
 #include <string_view>
 #include <tuple>
 #include <vector>
@@ -87,15 +88,15 @@ bool read(py::handle object, std::vector<Value>& values) {
   return true;
 }
 
-template <class>
-using HandleFor = py::handle;
-
 // None where __torch_function__ may have a say or an argument has another type: those are the cases
 // for torch.ops. A function that writes its first argument gives that back.
 template <class Result, class... Arguments>
-py::object attempt(Result (*function)(Arguments...), HandleFor<Arguments>... objects) {
+py::object attempt(Result (*function)(Arguments...), std::span<PyObject* const> objects) {
+  TORCH_CHECK_TYPE(objects.size() == sizeof...(Arguments), "expected ", sizeof...(Arguments),
+                   " arguments, got ", objects.size());
   std::tuple<std::remove_cvref_t<Arguments>...> values;
-  const auto read_all = [&](auto&... value) { return (read(objects, value) && ...); };
+  auto next = objects.begin();
+  const auto read_all = [&](auto&... value) { return (read(*next++, value) && ...); };
   if (at::impl::torch_function_mode_enabled() || !std::apply(read_all, values)) return py::none();
   const auto call = [&] {
     const py::gil_scoped_release unlocked;
@@ -109,18 +110,26 @@ py::object attempt(Result (*function)(Arguments...), HandleFor<Arguments>... obj
   }
 }
 
-template <class Result, class... Arguments, class... Overloads>
-void bind_attempts(py::module_& module, const std::string& name, Result (*function)(Arguments...),
-                   Overloads... overloads) {
-  const auto attempt_each = [=](HandleFor<Arguments>... objects) {
-    py::object result = attempt(function, objects...);
-    [[maybe_unused]] const auto if_declined = [&](auto overload) {
-      if (result.is_none()) result = attempt(overload, objects...);
-    };
-    (if_declined(overloads), ...);
-    return result;
+template <auto... kOverloads>
+PyObject* attempt_each(PyObject* /*module*/, PyObject* const* objects, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  py::object result = py::none();
+  const auto if_declined = [&](auto overload) {
+    if (result.is_none()) result = attempt(overload, std::span(objects, count));
   };
-  module.def(("try_" + name).c_str(), torch::wrap_pybind_function(attempt_each));
+  (if_declined(kOverloads), ...);
+  return result.release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+// Not through pybind11, whose dispatcher would be a seventh of a call's instructions.
+template <auto... kOverloads>
+void bind_attempts(py::module_& module, const std::string& operator_name) {
+  static const std::string name = "try_" + operator_name;
+  const auto function =
+      reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(&attempt_each<kOverloads...>));
+  static PyMethodDef methods[] = {{name.c_str(), function, METH_FASTCALL, nullptr}, {}};
+  if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw py::error_already_set();
 }
 
 template <class Call, class... Out>
@@ -130,15 +139,15 @@ inline constexpr auto kDispatchFromPython =
 // Binds `try_<name>`, which takes all of the schema's arguments by position.
 template <OperatorCall Call, OperatorCall... Overloads>
 void bind_fast_path(py::module_& module) {
-  bind_attempts(module, operator_name<Call>(), kDispatchFromPython<Call>,
-                kDispatchFromPython<Overloads>...);
+  bind_attempts<kDispatchFromPython<Call>, kDispatchFromPython<Overloads>...>(
+      module, operator_name<Call>());
 }
 
 // And `try_<name>_out`.
 template <OperatorCall Call>
 void bind_fast_path_with_out(py::module_& module) {
   bind_fast_path<Call>(module);
-  bind_attempts(module, operator_name<Call, Tensor>(), kDispatchFromPython<Call, Tensor>);
+  bind_attempts<kDispatchFromPython<Call, Tensor>>(module, operator_name<Call, Tensor>());
 }
 
 }  // namespace torch_ops::ops

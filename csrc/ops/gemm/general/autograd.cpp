@@ -39,14 +39,14 @@ class GemmFunction : public torch::autograd::Function<GemmFunction> {
  public:
   static Tensor forward(AutogradContext* context, const Tensor& a, const Tensor& b,
                         const std::optional<Tensor>& /*c*/, const GemmCall* call,
-                        c10::SymIntArrayRef shape) {
+                        const Tensor* result) {
     context->save_for_backward(
         {b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor()});
     context->saved_data["alpha"] = call->alpha;
     context->saved_data["a_shape"] = a.sym_sizes();
     context->saved_data["b_shape"] = b.sym_sizes();
     if (call->has_c()) context->saved_data["beta"] = call->beta;
-    return stand_in_result(context, *call, shape, a.options());
+    return adopt_result(context, *result);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -86,10 +86,15 @@ class GemmFunction : public torch::autograd::Function<GemmFunction> {
 
 Tensor gemm_autograd(const GemmCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
-  const at::SymDimVector shape = call.check();
-  if (needs_pytorchs_operators(call)) return call.by_pytorch().to(call.a.scalar_type());
-  const Tensor stand_in =
-      GemmFunction::apply(call.a, call.b, call.c, &call, c10::SymIntArrayRef(shape));
+  if (needs_pytorchs_operators(call)) {
+    std::ignore = call.check();
+    return call.by_pytorch().to(call.a.scalar_type());
+  }
+  const auto record = [&](const Tensor& result) {
+    return GemmFunction::apply(call.a, call.b, call.c, &call, &result);
+  };
+  if (!saves_before_computing()) return record(dispatch_below_autograd(call));
+  const Tensor stand_in = record(stand_in_result(call, call.check(), call.a.options()));
   return with_history_of(stand_in, dispatch_below_autograd(call));
 }
 

@@ -76,21 +76,16 @@ Tensor weight_gradient(const Tensor& grad, const Tensor& x) {
   return gradient_matmul(as_matrix(grad).t(), as_matrix(x));
 }
 
-Tensor stand_in_for(AutogradContext* context, const LinearCall& call) {
-  return stand_in_result(context, call, call.result_shape(),
-                         call.x.options().dtype(call.result_dtype()));
-}
-
 // These functions compute nothing in their forward. So each of linear_multi's results can have a
 // graph of its own, as if it came from a separate layer.
 class LinearFunction : public torch::autograd::Function<LinearFunction> {
-  static constexpr int kArguments = 5;
+  static constexpr int kArguments = 6;
 
  public:
   // apply() finds the tensors among its own arguments, so they come beside the call.
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
                         const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
-                        const LinearCall* call) {
+                        const LinearCall* call, const Tensor* result) {
     // As in F.linear, an operand that no gradient needs is not kept alive.
     const Activation activation = call->parsed_activation();
     const auto kept_if = [&](bool needed, const Tensor& tensor) {
@@ -103,7 +98,7 @@ class LinearFunction : public torch::autograd::Function<LinearFunction> {
     context->saved_data["dtype"] = x.scalar_type();
     context->saved_data["has_bias"] = call->has_bias();
     context->saved_data["has_residual"] = residual && residual->defined();
-    return stand_in_for(context, *call);
+    return adopt_result(context, *result);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -135,14 +130,14 @@ class LinearFunction : public torch::autograd::Function<LinearFunction> {
 };
 
 class GatedFunction : public torch::autograd::Function<GatedFunction> {
-  static constexpr int kArguments = 4;
+  static constexpr int kArguments = 5;
 
  public:
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& gate_weight,
-                        const Tensor& up_weight, const GatedCall* call) {
+                        const Tensor& up_weight, const GatedCall* call, const Tensor* result) {
     context->save_for_backward({x, gate_weight, up_weight});
     context->saved_data["activation"] = static_cast<std::int64_t>(call->gate().parsed_activation());
-    return stand_in_for(context, call->gate());
+    return adopt_result(context, *result);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -172,6 +167,7 @@ class GatedFunction : public torch::autograd::Function<GatedFunction> {
 template <class Call>
 bool is_left_to_pytorch(const Call& call) {
   if (!needs_pytorchs_operators(call)) return false;
+  call.check();
   TORCH_CHECK(!call.batch_invariant && !call.plan, Call::kName,
               ": forward-mode and torch.func derivatives run on PyTorch's kernels, so they take "
               "neither batch_invariant=True nor a plan");
@@ -205,34 +201,50 @@ Tensor by_pytorch(const LinearCall& call) {
   return computed_in(widens ? at::toOpMathType(dtype) : dtype, call).to(dtype);
 }
 
-Tensor record_layer(const LinearCall& call) {
-  return LinearFunction::apply(call.x, call.weight, call.bias, call.residual, &call);
+Tensor stand_in_for(const LinearCall& call) {
+  return stand_in_result(call, call.result_shape(), call.x.options().dtype(call.result_dtype()));
+}
+
+Tensor record(const LinearCall& call, const Tensor& result) {
+  return LinearFunction::apply(call.x, call.weight, call.bias, call.residual, &call, &result);
+}
+
+Tensor record(const GatedCall& call, const Tensor& result) {
+  return GatedFunction::apply(call.x, call.gate_weight, call.up_weight, &call, &result);
+}
+
+// `layer` has the result's shape and dtype.
+template <class Call>
+Tensor computed_with_history(const Call& call, const LinearCall& layer) {
+  if (!saves_before_computing()) return record(call, dispatch_below_autograd(call));
+  call.check();
+  const Tensor stand_in = record(call, stand_in_for(layer));
+  return with_history_of(stand_in, dispatch_below_autograd(call));
 }
 
 Tensor linear_autograd(const LinearCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
-  call.check();
-  if (is_left_to_pytorch(call)) return by_pytorch(call);
-  const Tensor stand_in = record_layer(call);
-  return with_history_of(stand_in, dispatch_below_autograd(call));
+  return is_left_to_pytorch(call) ? by_pytorch(call) : computed_with_history(call, call);
 }
 
 Tensor gated_autograd(const GatedCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
-  call.check();
-  if (is_left_to_pytorch(call)) {
-    const at::ScalarType wide = at::toOpMathType(call.x.scalar_type());
-    return (computed_in(wide, call.gate()) * computed_in(wide, call.up())).to(call.x.scalar_type());
-  }
-  const Tensor stand_in = GatedFunction::apply(call.x, call.gate_weight, call.up_weight, &call);
-  return with_history_of(stand_in, dispatch_below_autograd(call));
+  if (!is_left_to_pytorch(call)) return computed_with_history(call, call.gate());
+  const at::ScalarType wide = at::toOpMathType(call.x.scalar_type());
+  return (computed_in(wide, call.gate()) * computed_in(wide, call.up())).to(call.x.scalar_type());
 }
 
 std::vector<Tensor> multi_autograd(const MultiCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
-  call.check();
   if (is_left_to_pytorch(call)) return call.map_layers(by_pytorch);
-  const std::vector<Tensor> stand_ins = call.map_layers(record_layer);
+  if (!saves_before_computing()) {
+    std::vector<Tensor> results = dispatch_below_autograd(call);
+    for (std::size_t i = 0; i < results.size(); ++i) results[i] = record(call.layer(i), results[i]);
+    return results;
+  }
+  call.check();
+  const std::vector<Tensor> stand_ins =
+      call.map_layers([](const LinearCall& layer) { return record(layer, stand_in_for(layer)); });
   std::vector<Tensor> results = dispatch_below_autograd(call);
   std::ranges::transform(stand_ins, results, results.begin(), with_history_of);
   return results;

@@ -19,7 +19,7 @@ void LinearChecks::weight(ArgumentName name, const Tensor& weight) const {
               " columns but ", name_of(name), " has ", weight.sym_size(1), " (shapes ",
               x.sym_sizes(), " and ", weight.sym_sizes(), "). ", name_of(name),
               " is [out, in], as in nn.Linear.");
-  like_lead(name, weight);
+  has_lead_device_and_dtype(name, weight);
 }
 
 void LinearChecks::bias(ArgumentName name, const Tensor& bias, const Tensor& weight) const {

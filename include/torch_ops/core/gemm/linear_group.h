@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -39,7 +40,9 @@ class LinearGroup {
   [[nodiscard]] std::int64_t total_n() const { return row_tiles(1); }
   [[nodiscard]] std::int64_t largest_n() const;
 
-  bool operator==(const LinearGroup&) const = default;
+  bool operator==(const LinearGroup& other) const {
+    return is_gated_ == other.is_gated_ && std::ranges::equal(layers(), other.layers());
+  }
 
  private:
   std::array<LinearProblem, kMaxLayers> layers_;
