@@ -10,9 +10,9 @@ namespace torch_ops::sm90 {
 struct Block {
   const TileGrid& grid;
   SharedStorage storage;
+  KRange k_range = grid.k_range(coord());
 
   __device__ __forceinline__ ClusterCoord coord() const { return {grid.cluster, cluster::rank()}; }
-  __device__ __forceinline__ KRange k_range() const { return grid.k_range(coord()); }
 
   // The lowest rank among the blocks that fill each other's stages.
   __device__ __forceinline__ int first_multicast_rank() const {

@@ -20,7 +20,7 @@ class Mainloop {
       : storage_(block.storage),
         weights_(weights),
         consumer_(consumer),
-        k_tiles_(warp_uniform(block.k_range().count)),
+        k_tiles_(warp_uniform(block.k_range.count)),
         has_peer_(lane() < block.grid.cluster.multicast_blocks()),
         peer_barriers_(storage_.stage_barriers().in_block(block.first_multicast_rank() +
                                                           (has_peer_ ? lane() : 0))) {}

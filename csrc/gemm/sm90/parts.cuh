@@ -21,10 +21,9 @@
 //   arrivals()                    how many arrivals it makes on each full barrier
 //   prefetch_descriptors(tile)    one lane
 //   prefetch_to_l2(tile)          one warp
-//   produce(scheduler, warp)      fills the stages (see Producer), and calls
-//   let_next_kernel_start()
-//                                 after its last load. One warp calls it, or three if the row has
-//                                 copiers at work or moves registers.
+//   produce(scheduler, warp)      fills the stages (see Producer). After its last load it calls
+//                                 let_next_kernel_start(). It runs on one warp, or on three if the
+//                                 row has copiers at work or moves registers.
 //   begin(tile, consumer)         consumers, before a tile's first stage: the time to load scales
 //   acquire_stage()               consumers, when a stage is full
 //   multiply<kTokens>(sums, k_tile, consumer, k)

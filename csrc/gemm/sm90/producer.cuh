@@ -12,14 +12,14 @@ class Producer {
  public:
   __device__ __forceinline__ explicit Producer(const Block& block)
       : storage_(block.storage),
-        first_k_(warp_uniform(block.k_range().first)),
-        end_k_(warp_uniform(first_k_ + block.k_range().count)) {}
+        first_k_(warp_uniform(block.k_range.first)),
+        end_k_(warp_uniform(first_k_ + block.k_range.count)) {}
 
   // Calls fill(the range of K) for each stage of one tile. That stage is then the current one.
+  // `fill` has to wait for the previous kernel before it reads global memory.
   template <class Fill>
   __device__ __forceinline__ void for_each_stage(Fill fill) {
     const RingLayout& ring = storage_.layout().ring;
-    wait_for_previous_kernel();
 #pragma unroll 1
     for (int k = first_k_; k < end_k_; k += ring.k_tiles_per_stage) {
       fill(KRange{k, min(ring.k_tiles_per_stage, end_k_ - k)});
@@ -28,6 +28,7 @@ class Producer {
     }
   }
 
+  __device__ __forceinline__ int first_k() const { return first_k_; }
   __device__ __forceinline__ int slot() const { return cursor_.slot; }
   __device__ __forceinline__ KTile stage() const { return storage_.stage(slot()); }
   __device__ __forceinline__ SharedAddress full_barrier() const {
@@ -80,6 +81,8 @@ class TmaProducer : public Producer {
       wait_until_empty();
       if (elect_one_lane()) {
         mbarrier::arrive_expecting_bytes(barrier, count * k_tile_bytes);
+        // As late as can be: all that comes before it overlaps the previous kernel.
+        if (range.first == first_k()) wait_for_previous_kernel();
 #pragma unroll 1
         for (int i = kMulticast ? (range.first ^ turn_) & 1 : 0; i < count;
              i += kMulticast ? 2 : 1) {

@@ -15,15 +15,18 @@ class PersistentScheduler {
   static Params describe(const Launch& launch) { return Layers::of(launch); }
 
   __device__ __forceinline__ PersistentScheduler(const Block& block, const Layers& layers)
-      : block_(block), layers_(layers) {}
+      : block_(block), layers_(layers), first_tile_(tile(cluster::index())) {}
 
-  __device__ __forceinline__ WorkTile first_tile() const { return tile(cluster::index()); }
+  __device__ __forceinline__ WorkTile first_tile() const { return first_tile_; }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(Visit visit) const {
     const int count = block_.grid.cluster_tile_count();
-    for (int index = cluster::index(); index < count; index += cluster::count()) {
-      visit(tile(index), /*is_last=*/index + cluster::count() >= count);
+    WorkTile current = first_tile_;
+    for (int next = cluster::index() + cluster::count();; next += cluster::count()) {
+      visit(current, /*is_last=*/next >= count);
+      if (next >= count) return;
+      current = tile(next);
     }
   }
 
@@ -34,6 +37,8 @@ class PersistentScheduler {
 
   const Block& block_;
   const Layers& layers_;
+  // Found once, in code that all warps share: fetching code is much of a short kernel's time.
+  WorkTile first_tile_;
 };
 
 }  // namespace torch_ops::sm90

@@ -42,7 +42,7 @@ class DenseWeights {
   // Keeps DRAM busy while the previous kernel ends. That kernel may be writing this very weight,
   // so nothing goes further than L2.
   __device__ __forceinline__ void prefetch_to_l2(WorkTile tile) const {
-    const KRange range = block_.k_range();
+    const KRange range = block_.k_range;
     const bool is_first_reader = tile.first_token == 0 && tile.features > 0;
     const int end =
         range.first + (is_first_reader ? min(range.count, params_.prefetched_k_tiles) : 0);

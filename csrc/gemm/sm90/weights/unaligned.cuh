@@ -50,6 +50,7 @@ class UnalignedWeights : public DenseWeights<Config, Scheduler> {
     if (!is_copying()) return Dense::produce(scheduler, warp);
     Producer producer(block_);
     scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
+      wait_for_previous_kernel();
       producer.for_each_stage([&](KRange range) {
         // One warp cannot issue copies as fast as DRAM delivers, so the stages are dealt out.
         if (producer.slot() % kCopierWarps != warp) return;
