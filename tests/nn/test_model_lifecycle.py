@@ -205,6 +205,8 @@ def save_on_cpu(model, x):
     return model
 
 
+MODEL_WEIGHTS = 64 * (64 + 32 + 32 + 64 + 3 * 128 + 96)
+ADAPTER_WEIGHTS = 8 * (64 + 32 + 64 + 128)
 FUSED = {"linear_multi": 1, "gated_linear": 1, "linear": 3}
 IN_TRAINING = {"linear_multi": 2, "linear": 3}
 ONE_BY_ONE = {"linear": 8}
@@ -290,7 +292,10 @@ def check_row(name, order, mesh, device):
             nn.accelerate(model)
         model = row.step(model, x)
         if is_last:
-            assert nn.accelerate(model).served_share == 1
+            # peft keeps its adapters in float32, which a GPU leaves to cuBLASLt.
+            in_float32 = ADAPTER_WEIGHTS if (name, device) == ("LoRA", "cuda") else 0
+            served = MODEL_WEIGHTS / (MODEL_WEIGHTS + in_float32)
+            assert nn.accelerate(model).served_share == pytest.approx(served)
         assert_alike(outcome(model, x, row.trains), expected)
         assert our_calls(lambda: model(x)) == ((is_last and row.calls_if_last) or row.calls)
         if len(row.orders) > 1 and not (name == "fx" and not is_last):
