@@ -101,8 +101,7 @@ def linear_multi(
     The weights may differ in N. Each result is a contiguous tensor of its own.
     """
     arguments = (x, weights, () if biases is None else biases, batch_invariant, plan)
-    is_recorded = is_dynamo_compiling() or is_tracing()
-    results = None if is_recorded else try_linear_multi(*arguments)
+    results = None if is_dynamo_compiling() else try_linear_multi(*arguments)
     if results is not None:
         return results
     for name, value in (("weights", weights), ("biases", biases)):

@@ -46,6 +46,7 @@ ArgumentChecks::ArgumentChecks(const char* op, const char* lead_name, const Tens
 }
 
 void ArgumentChecks::is_tensor(ArgumentName name, const Tensor& tensor) const {
+  if (is_plain_and_stored(tensor)) return;
   TORCH_CHECK(tensor.defined(), op_, ": expected a tensor as ", name_of(name), ", got None");
   check_dense(op_, name, tensor);
   check_storage(op_, name, tensor);

@@ -88,8 +88,14 @@ bool read(py::handle object, std::vector<Value>& values) {
   return true;
 }
 
-// None where __torch_function__ may have a say or an argument has another type: those are the cases
-// for torch.ops. A function that writes its first argument gives that back.
+// __torch_function__ may have a say, or TorchScript's tracer is recording.
+inline bool is_observed() {
+  return at::impl::torch_function_mode_enabled() ||
+         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+}
+
+// None if the call is observed or an argument has another type: those are the cases for torch.ops.
+// A function that writes its first argument gives that back.
 template <class Result, class... Arguments>
 py::object attempt(Result (*function)(Arguments...), std::span<PyObject* const> objects) {
   TORCH_CHECK_TYPE(objects.size() == sizeof...(Arguments), "expected ", sizeof...(Arguments),
@@ -97,7 +103,7 @@ py::object attempt(Result (*function)(Arguments...), std::span<PyObject* const> 
   std::tuple<std::remove_cvref_t<Arguments>...> values;
   auto next = objects.begin();
   const auto read_all = [&](auto&... value) { return (read(*next++, value) && ...); };
-  if (at::impl::torch_function_mode_enabled() || !std::apply(read_all, values)) return py::none();
+  if (is_observed() || !std::apply(read_all, values)) return py::none();
   const auto call = [&] {
     const py::gil_scoped_release unlocked;
     return std::apply(function, values);

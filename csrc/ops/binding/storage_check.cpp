@@ -31,9 +31,6 @@ bool keeps_values_in_storage(const Tensor& tensor) {
 }
 
 std::size_t spanned_bytes(const Tensor& tensor) {
-  if (tensor.is_contiguous() && tensor.numel() > 0) {
-    return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
-  }
   return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
                                           tensor.storage_offset());
 }
