@@ -23,8 +23,8 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 if(TORCH_OPS_SANITIZE)
   set(sanitizers -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
-  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -D_GLIBCXX_ASSERTIONS")
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>")
+  # Optimising would double the build time.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O0;-D_GLIBCXX_ASSERTIONS>")
   add_link_options(${sanitizers})
 endif()
 

@@ -6,9 +6,6 @@ function(add_python_module name)
   target_link_libraries(${name} PRIVATE torch_ops)
   target_include_directories(${name} PRIVATE csrc)
   set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
-  if(TORCH_OPS_SANITIZE)  # Optimising takes half of their build time.
-    target_compile_options(${name} PRIVATE -O0)
-  endif()
   install(TARGETS ${name} DESTINATION .)
 endfunction()
 

@@ -87,7 +87,14 @@ def test_gpt2s_transposed_weights(device):
     assert our_calls(lambda: model(ids)) == {}
 
 
-def test_a_pretrained_model(device):
+def linear_by_float32(x, weight, bias=None, linear=torch.nn.functional.linear):
+    """PyTorch sums so anyway, but ten times as slowly on a CPU without bfloat16 instructions."""
+    return linear(x.float(), weight.float(), bias if bias is None else bias.float()).to(x.dtype)
+
+
+def test_a_pretrained_model(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(torch.nn.functional, "linear", linear_by_float32)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
         model = transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.bfloat16)
