@@ -23,7 +23,7 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 if(TORCH_OPS_SANITIZE)
   set(sanitizers -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
-  # Optimising would double the build time.
+  # Optimising instrumented code makes the build much slower.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O0;-D_GLIBCXX_ASSERTIONS>")
   add_link_options(${sanitizers})
 endif()

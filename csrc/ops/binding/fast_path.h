@@ -128,7 +128,7 @@ PyObject* attempt_each(PyObject* /*module*/, PyObject* const* objects, Py_ssize_
   END_HANDLE_TH_ERRORS
 }
 
-// Not through pybind11, whose dispatcher would be a seventh of a call's instructions.
+// Not through pybind11: its dispatcher would add to the host time of every call.
 template <auto... kOverloads>
 void bind_attempts(py::module_& module, const std::string& operator_name) {
   static const std::string name = "try_" + operator_name;
