@@ -103,7 +103,12 @@ const auto& to_field(const auto& parameter) { return parameter; }
 const auto& to_parameter(const auto& field) { return field; }
 // NOLINTEND(bugprone-return-const-ref-from-parameter)
 inline auto to_field(const c10::List<std::optional<Tensor>>& list) { return list.vec(); }
-inline auto to_parameter(OptionalTensors field) { return c10::List<std::optional<Tensor>>(field); }
+inline auto to_parameter(OptionalTensors field) {
+  using List = c10::List<std::optional<Tensor>>;
+  // Making a list takes an allocation and a locked look-up of its type. Copies share it.
+  static const List* const none = new List;
+  return field.empty() ? *none : List(field);
+}
 
 template <class Call>
 auto declare_result() {
