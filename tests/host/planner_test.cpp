@@ -36,8 +36,9 @@ TEST(Planner, FillsTheGpuInOneWaveAtDecodeSizes) {
 }
 
 TEST(Planner, RefusesAWeightFormatThatNoKernelTakes) {
-  for (const WeightFormat format : {WeightFormat{.code_bits = 4}, WeightFormat{.scale_group = 128},
-                                    WeightFormat{static_cast<WeightEncoding>(99)}}) {
+  for (const WeightFormat format :
+       {WeightFormat{WeightEncoding::kInt4}, WeightFormat{.group_size = 128},
+        WeightFormat{static_cast<WeightEncoding>(99)}}) {
     LinearProblem problem = bf16(16, 4096, 4096);
     problem.weight_format = format;
     for (const DeviceDescription& device : {h100(), a100()}) {
@@ -48,18 +49,11 @@ TEST(Planner, RefusesAWeightFormatThatNoKernelTakes) {
   }
 }
 
-TEST(WeightFormat, CountsCodesAndScales) {
-  EXPECT_EQ(WeightFormat{}.bytes_for(100, DType::kFloat32), 400);
-  const WeightFormat grouped{.code_bits = 4, .scale_group = 128};
-  EXPECT_EQ(grouped.bytes_for(129, DType::kBFloat16), 65 + 2 * WeightFormat::kGroupScaleBytes);
-  EXPECT_THROW(size_bytes(static_cast<DType>(99)), Error);
-}
-
 TEST(WeightFormat, IsPartOfTheTuningKey) {
   const TunedPlans tuned({{"H100", 132, DType::kBFloat16, 64, 64, 1, 8, CublasLtPlan{}}});
   LinearProblem problem = bf16(4, 64, 64);
   EXPECT_NE(tuned.find(problem, h100()), nullptr);
-  problem.weight_format.code_bits = 4;
+  problem.weight_format.encoding = WeightEncoding::kInt8;
   EXPECT_EQ(tuned.find(problem, h100()), nullptr);
 }
 

@@ -159,7 +159,7 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   const bool is_persistent = !plan.half_sm && split_k == 1;
   shape.clusters = is_persistent ? std::min(cluster_tiles, resident_clusters) : cluster_tiles;
   const auto bytes_for = [&](std::int64_t k_tiles) {
-    return problem.weight_format.bytes_for(k_tiles * kTileK, problem.dtype);
+    return k_tiles * kTileK * code_bits(problem.weight_format.encoding) / 8;
   };
   shape.feature_bytes = static_cast<double>(bytes_for(grid.k_tiles)) / grid.k_tiles;
   const auto storage =

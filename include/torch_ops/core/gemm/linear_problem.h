@@ -44,7 +44,7 @@ struct LinearProblem {
   bool batch_invariant = false;
   bool allow_tf32 = false;
   MatrixLayout x{};
-  MatrixLayout weight{};    // If it is packed, of its codes, with the stride in bytes.
+  MatrixLayout weight{};    // If it is packed, the stride is its size in bytes.
   MatrixLayout bias{};      // Only its alignment counts. Left as it is, there is no bias.
   MatrixLayout residual{};  // Never transposed. Left as it is, there is no residual.
   MatrixLayout out{};       // Never transposed.
