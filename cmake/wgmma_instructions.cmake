@@ -1,4 +1,4 @@
-# Writes one wgmma statement for each element type and width into `header`.
+# Writes the wgmma statements for each element type and width into `header`.
 function(write_wgmma_instructions template header)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${template})
   file(READ ${template} pattern)
@@ -9,6 +9,12 @@ function(write_wgmma_instructions template header)
     math(EXPR A "${last} + 1")
     math(EXPR B "${last} + 2")
     math(EXPR ACCUMULATE "${last} + 3")
+    set(REST_OF_A "")
+    foreach(offset RANGE 4 6)
+      math(EXPR index "${last} + ${offset}")
+      list(APPEND REST_OF_A "%${index}")
+    endforeach()
+    list(JOIN REST_OF_A ", " REST_OF_A)
     set(REGISTERS "%0")
     set(OPERANDS "\"+f\"(d[0])")
     foreach(index RANGE 1 ${last})

@@ -18,8 +18,8 @@ constexpr ClusterShape kClusterShapes[] = {
 };
 
 // The smallest side that covers `extent` in `tiles` tiles.
-int even_side(std::int64_t extent, std::int64_t tiles) {
-  return static_cast<int>(round_up(ceil_div(extent, tiles), 8));
+int even_side(std::int64_t extent, std::int64_t tiles, int unit) {
+  return static_cast<int>(round_up(ceil_div(extent, tiles), unit));
 }
 
 // For each number of MMA tiles, visits two numbers of features: that of the whole MMA tiles, and
@@ -28,6 +28,7 @@ template <class Visit>
 void for_each_feature_count(const LinearGroup& group, ClusterShape cluster,
                             std::int64_t token_steps, int resident_clusters, Visit visit) {
   const std::int64_t largest_n = group.largest_n();
+  const int unit = sm90::feature_unit(group);
   for (int features = sm90::kMmaFeatures; features <= kMaxTileSide;
        features += sm90::kMmaFeatures) {
     if (features - sm90::kMmaFeatures >= largest_n) return;
@@ -36,9 +37,9 @@ void for_each_feature_count(const LinearGroup& group, ClusterShape cluster,
     const std::int64_t waves = ceil_div(cluster_tiles, resident_clusters);
     const std::int64_t most_tiles =
         waves * resident_clusters / token_steps * cluster.along_features();
-    int trimmed = even_side(group.total_n(), most_tiles);
-    while (group.row_tiles(trimmed) > most_tiles) trimmed += 8;  // Each layer has a ragged tile.
-    const int whole = std::min(features, even_side(largest_n, cluster.along_features()));
+    int trimmed = even_side(group.total_n(), most_tiles, unit);
+    while (group.row_tiles(trimmed) > most_tiles) trimmed += unit;  // Each layer has a ragged tile.
+    const int whole = std::min(features, even_side(largest_n, cluster.along_features(), unit));
     if (whole > features - sm90::kMmaFeatures) visit(whole, waves);
     if (trimmed < whole && trimmed > features - sm90::kMmaFeatures) visit(trimmed, waves);
     // Tiny weights are bound by latency, and there fewer, taller tiles can win.
@@ -60,7 +61,7 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
          tokens += sm90::kFragmentTokens) {
       const std::int64_t token_steps = ceil_div(problem.m, tokens * cluster.along_tokens);
       const bool narrower_would_do =
-          even_side(problem.m, token_steps * cluster.along_tokens) < tokens;
+          even_side(problem.m, token_steps * cluster.along_tokens, sm90::kFragmentTokens) < tokens;
       if (narrower_would_do || (cluster.along_tokens > 1 && tokens >= problem.m)) continue;
       const bool is_narrow = token_steps > 1 && tokens < narrow_below_tokens;
       const auto with_features = [&](int features, std::int64_t waves) {

@@ -14,16 +14,16 @@ static_assert(kBuiltRows == 0 || kBuiltRows == kKernels.size());
 
 template <int... kRow>
 constexpr auto list_kernels(std::integer_sequence<int, kRow...> /*rows*/) {
-  return std::array<CompiledKernel (*)(DType), sizeof...(kRow)>{&compiled_kernel<kRow>...};
+  return std::array<CompiledKernel (*)(DType, WeightEncoding), sizeof...(kRow)>{&compiled_kernel<kRow>...};
 }
 
 constexpr auto kCompiled = list_kernels(std::make_integer_sequence<int, kBuiltRows>{});
 
 }  // namespace
 
-CompiledKernel load_kernel(int row, DType dtype) {
+CompiledKernel load_kernel(int row, const LinearProblem& problem) {
   const runtime::SetUpDuringCapture set_up;
-  const CompiledKernel kernel = kCompiled.at(row)(dtype);
+  const CompiledKernel kernel = kCompiled.at(row)(problem.dtype, problem.weight_format.encoding);
   runtime::allow_all_shared_memory_untyped(kernel.function);
   return kernel;
 }

@@ -12,9 +12,9 @@ struct CompiledKernel {
 
 // instance.cu defines it, once for each row.
 template <int kRow>
-CompiledKernel compiled_kernel(DType dtype);
+CompiledKernel compiled_kernel(DType dtype, WeightEncoding encoding);
 
 // The kernel, made ready on the current device for as much shared memory as an SM has.
-CompiledKernel load_kernel(int row, DType dtype);
+CompiledKernel load_kernel(int row, const LinearProblem& problem);
 
 }  // namespace torch_ops::sm90

@@ -8,9 +8,10 @@
 
 namespace torch_ops::sm90 {
 
-template <class ElementType, int kRow>
+template <class ElementType, int kRow, WeightEncoding kWeightEncoding>
 struct Config {
   using Element = ElementType;  // Of x, the bias and a 16-bit output.
+  static constexpr WeightEncoding kEncoding = kWeightEncoding;
 
   static constexpr int kConsumers = kKernels[kRow].budget.consumers;
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
@@ -19,6 +20,7 @@ struct Config {
   static constexpr int kMmaTiles = kKernels[kRow].budget.mma_tiles;
   static constexpr int kOutputTiles = kMmaTiles / kWeights;
   static constexpr int kFragments = kKernels[kRow].budget.max_tokens / kFragmentTokens;
+  static constexpr MmaWidths kWidths = kKernels[kRow].widths;
 
   static constexpr int kLaunchRegisters = kKernels[kRow].launch_registers();
   static constexpr int kConsumerRegisters = kKernels[kRow].budget.consumer_registers;

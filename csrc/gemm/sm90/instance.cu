@@ -12,9 +12,9 @@ void launch_kernel(Launch& launch) {
   launch.run(reinterpret_cast<const void*>(&linear_kernel<Parts...>), &params);
 }
 
-template <class Element, int kRow>
+template <class Element, int kRow, WeightEncoding kEncoding>
 CompiledKernel assemble() {
-  using RowConfig = Config<Element, kRow>;
+  using RowConfig = Config<Element, kRow, kEncoding>;
   using Scheduler = typename SchedulerOf<kKernels[kRow].scheduler>::Type;
   using WeightPath =
       typename WeightPathOf<kKernels[kRow].weights>::template Type<RowConfig, Scheduler>;
@@ -24,13 +24,33 @@ CompiledKernel assemble() {
           &launch_kernel<RowConfig, WeightPath, Scheduler, Epilogue>};
 }
 
-template <int kRow>
-CompiledKernel compiled_kernel(DType dtype) {
-  if (dtype == DType::kFloat16) return assemble<__half, kRow>();
-  if (dtype == DType::kBFloat16) return assemble<__nv_bfloat16, kRow>();
+template <int kRow, WeightEncoding kEncoding>
+CompiledKernel assemble(DType dtype) {
+  if constexpr (WeightFormat{kEncoding}.decodes_to(DType::kFloat16)) {
+    if (dtype == DType::kFloat16) return assemble<__half, kRow, kEncoding>();
+  }
+  if (dtype == DType::kBFloat16) return assemble<__nv_bfloat16, kRow, kEncoding>();
   throw Error("the Hopper kernel is not compiled for this dtype");
 }
 
-template CompiledKernel compiled_kernel<TORCH_OPS_SM90_ROW>(DType);
+template <int kRow, std::size_t kIndex = 0>
+CompiledKernel assemble_packed(DType dtype, WeightEncoding encoding) {
+  if constexpr (kIndex < kPackedEncodings.size()) {
+    return encoding == kPackedEncodings[kIndex] ? assemble<kRow, kPackedEncodings[kIndex]>(dtype)
+                                                : assemble_packed<kRow, kIndex + 1>(dtype, encoding);
+  }
+  throw Error("the Hopper kernel is not compiled for this weight format");
+}
+
+template <int kRow>
+CompiledKernel compiled_kernel(DType dtype, [[maybe_unused]] WeightEncoding encoding) {
+  if constexpr (kKernels[kRow].weights.is_packed) {
+    return assemble_packed<kRow>(dtype, encoding);
+  } else {
+    return assemble<kRow, WeightEncoding::kDense>(dtype);
+  }
+}
+
+template CompiledKernel compiled_kernel<TORCH_OPS_SM90_ROW>(DType, WeightEncoding);
 
 }  // namespace torch_ops::sm90

@@ -54,7 +54,7 @@ int Launch::prefetched_k_tiles() const {
   const KernelRow& kernel = kKernels[shape.kernel];
   const int shares = kernel.budget.max_tokens <= 32 ? kernel.weights_per_tile() : 1;
   const int bytes = std::min(shares * kBytesPerSm * device.sm_count / blocks, kMostBytesPerBlock);
-  return ceil_div(bytes, kernel.weights_per_tile() * shape.storage.ring.weight_bytes);
+  return ceil_div(bytes, kernel.weights_per_tile() * grid.tile.features * static_cast<int>(shape.feature_bytes));
 }
 
 void Launch::run(const void* kernel, void* params) const {

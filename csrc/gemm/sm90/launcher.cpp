@@ -12,7 +12,7 @@ class Launcher final : public GroupLauncher {
       : GroupLauncher(group),
         device_(device),
         shape_(shape),
-        kernel_(load_kernel(shape.kernel, group.first().dtype)) {}
+        kernel_(load_kernel(shape.kernel, group.first())) {}
 
   [[nodiscard]] std::size_t workspace_bytes() const override {
     return shape_.repacked_x_bytes + shape_.repacked_weight_bytes;

@@ -28,9 +28,10 @@ class Mainloop {
   // Returns with the last stage unreleased. Either the caller releases it, or the epilogue borrows
   // it and the next tile releases it after its first k-tile.
   __device__ __forceinline__ void multiply(Accumulators& sums, WorkTile tile) {
-    weights_.begin(tile, consumer_);
-    find_width(sums, tile.tokens);
-    weights_.finish(sums, tile, consumer_);
+    weights_.with_multiplier(tile, consumer_, [&](auto multiplier) __attribute__((always_inline)) {
+      find_width(multiplier, sums, tile.tokens);
+      multiplier.finish(sums);
+    });
   }
 
   __device__ __forceinline__ int held_slot() const { return held_slot_; }
@@ -46,42 +47,41 @@ class Mainloop {
 
   // A binary search for the wgmma that is as wide as the tile's tokens. A short last tile then
   // costs only what it holds, and one kernel serves every width.
-  template <int kFewest = 1, int kMost = Config::kFragments>
-  __device__ __forceinline__ void find_width(Accumulators& sums, int tokens) {
-    constexpr int kMiddle = (kFewest + kMost) / 2;
-    if constexpr (kFewest == kMost) {
-      multiply_at_width<kMost * kFragmentTokens>(sums);
-    } else if (tokens <= kMiddle * kFragmentTokens) {
-      find_width<kFewest, kMiddle>(sums, tokens);
+  template <int kLeast = Config::kWidths.least, int kMost = Config::kFragments * kFragmentTokens>
+  __device__ __forceinline__ void find_width(auto& multiplier, Accumulators& sums, int tokens) {
+    constexpr int kStep = Config::kWidths.step;
+    constexpr int kMiddle = kLeast + (kMost - kLeast) / kStep / 2 * kStep;
+    if constexpr (kLeast == kMost) {
+      multiply_at_width<kMost>(multiplier, sums);
+    } else if (tokens <= kMiddle) {
+      find_width<kLeast, kMiddle>(multiplier, sums, tokens);
     } else {
-      find_width<kMiddle + 1, kMost>(sums, tokens);
+      find_width<kMiddle + kStep, kMost>(multiplier, sums, tokens);
     }
   }
 
   template <int kTokens>
-  __device__ __forceinline__ void multiply_at_width(Accumulators& sums) {
+  __device__ __forceinline__ void multiply_at_width(auto& multiplier, Accumulators& sums) {
     const RingLayout& ring = storage_.layout().ring;
+    multiplier.template begin<kTokens>(sums);
     int k = 0;
 #pragma unroll 1
     do {
       storage_.stage_barriers().wait_until_full(cursor_);
-      weights_.acquire_stage();
-      KTile k_tile = storage_.stage(cursor_.slot);
       const int end = min(k + ring.k_tiles_per_stage, k_tiles_);
-#pragma unroll 1
-      do {
-        weights_.template multiply<kTokens>(sums, k_tile, consumer_, k);
-        k_tile.advance();
-        if (held_slot_ >= 0) {
-          // The newest wgmma group stays in flight. The ones that read the held stage are older.
-          wgmma::wait<1>();
-          // If the previous tile's output borrowed that stage, the TMA store before the latest one
-          // may still be reading it.
-          if (k == 0) tma::wait_for_store_reads<1>();
-          release_held_stage();
-        }
-      } while (++k < end);
+      multiplier.template multiply_stage<kTokens>(
+          sums, storage_.stage(cursor_.slot), k, end, [&](int multiplied_k) {
+            if (held_slot_ < 0) return;
+            // The newest wgmma group may stay in flight. The ones that read the held stage are older.
+            wgmma::wait<1>();
+            // If the previous tile's output borrowed that stage, the TMA store before the latest one
+            // may still be reading it.
+            if (multiplied_k == 0) tma::wait_for_store_reads<1>();
+            release_held_stage();
+          });
+      k = end;
       held_slot_ = cursor_.slot;
+      if (multiplier.kCompletesStages && k < k_tiles_) release_held_stage();
       cursor_.advance(ring.stages);
     } while (k < k_tiles_);
     wgmma::wait<0>();

@@ -64,35 +64,51 @@ class TmaProducer : public Producer {
         turn_((cluster::rank() & peer_bit) != 0) {}
 
   // Fills one tile's stages, arriving once on each. load(k_tile, k, copy) loads the k-th k-tile:
-  // its calls of copy(to, map, column, row) move `k_tile_bytes` in all, which may be 0.
+  // its calls of copy(to, map, coordinates...) move `k_tile_bytes` in all, which may be 0.
   template <class Load>
   __device__ __forceinline__ void load_tile(int k_tile_bytes, Load load) {
     for_each_stage([&](KRange range) {
       const int count = k_tile_bytes == 0 ? 0 : range.count;
       const KTile first = stage();
-      const SharedAddress barrier = full_barrier();
-      const auto copy = [&](SharedAddress to, const CUtensorMap& map, int column, int row) {
-        if constexpr (kMulticast) {
-          tma::multicast(to, map, column, row, barrier, policy_, both_blocks_);
-        } else {
-          tma::load(to, map, column, row, barrier, policy_);
-        }
-      };
-      wait_until_empty();
-      if (elect_one_lane()) {
-        mbarrier::arrive_expecting_bytes(barrier, count * k_tile_bytes);
-        // As late as can be: all that comes before it overlaps the previous kernel.
-        if (range.first == first_k()) wait_for_previous_kernel();
+      fill_stage(range, count * k_tile_bytes, [&](auto copy) {
 #pragma unroll 1
         for (int i = kMulticast ? (range.first ^ turn_) & 1 : 0; i < count;
              i += kMulticast ? 2 : 1) {
           load(first + i, range.first + i, copy);
         }
-      }
+      });
+    });
+  }
+
+  // The same where load(first k-tile, k, copy) loads a whole stage. Peers take turns by the stage.
+  template <class Load>
+  __device__ __forceinline__ void load_tile_by_stages(int stage_bytes, Load load) {
+    for_each_stage([&](KRange range) {
+      fill_stage(range, stage_bytes, [&](auto copy) {
+        if (stage_bytes > 0 && (!kMulticast || slot() % 2 == turn_)) load(stage(), range.first, copy);
+      });
     });
   }
 
  private:
+  template <class Issue>
+  __device__ __forceinline__ void fill_stage(KRange range, int bytes, Issue issue) const {
+    const SharedAddress barrier = full_barrier();
+    wait_until_empty();
+    if (elect_one_lane()) {
+      mbarrier::arrive_expecting_bytes(barrier, bytes);
+      // As late as can be: all that comes before it overlaps the previous kernel.
+      if (range.first == first_k()) wait_for_previous_kernel();
+      issue([&](SharedAddress to, const CUtensorMap& map, auto... coordinates) {
+        if constexpr (kMulticast) {
+          tma::multicast(to, map, coordinates..., barrier, policy_, both_blocks_);
+        } else {
+          tma::load(to, map, coordinates..., barrier, policy_);
+        }
+      });
+    }
+  }
+
   CachePolicy policy_;
   std::uint16_t both_blocks_;
   int turn_;

@@ -32,6 +32,13 @@ struct SharedPointer {
   }
 };
 
+// Into a whole register. The compiler would keep a 16-bit value, and widen it at every use.
+__device__ __forceinline__ std::uint32_t load_two_bytes(SharedAddress address) {
+  std::uint32_t bytes;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bytes) : "r"(address) : "memory");
+  return bytes;
+}
+
 // Where the 128-byte swizzle puts a row's 16-byte piece, in a buffer aligned to 1024 bytes.
 __device__ __forceinline__ std::uint32_t swizzled_offset(int row, int piece) {
   return row * 128 + (piece ^ (row & 7)) * 16;

@@ -1,4 +1,5 @@
-// Two-dimensional tensor copies. They are written out because cuda::ptx has no cache hints.
+// Tensor copies in two and three dimensions. They are written out because cuda::ptx has no cache
+// hints.
 #pragma once
 
 #include <cuda.h>
@@ -40,6 +41,35 @@ __device__ __forceinline__ void multicast(SharedAddress to, const CUtensorMap& m
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(blocks), "l"(policy)
+      : "memory");
+}
+
+// The same three for a three-dimensional map. `at.x` is the innermost coordinate.
+__device__ __forceinline__ void prefetch_to_l2(const CUtensorMap& map, int3 at,
+                                               CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(
+          &map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void load(SharedAddress to, const CUtensorMap& map, int3 at,
+                                     SharedAddress barrier, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void multicast(SharedAddress to, const CUtensorMap& map, int3 at,
+                                          SharedAddress barrier, CachePolicy policy,
+                                          std::uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(blocks), "l"(policy)
       : "memory");
 }
 

@@ -1,4 +1,5 @@
-// Warpgroup matrix multiplication: D[64, width] += A[64, 16] @ B[width, 16].T from shared memory.
+// Warpgroup matrix multiplication: D[64, width] += A[64, 16] @ B[width, 16].T. B lies in shared
+// memory, and A there or in registers.
 //
 // Thread t of the warpgroup holds, in d[4 * g + i], row 16 * (t / 32) + t % 32 / 4 + 8 * (i / 2)
 // and column 8 * g + 2 * (t % 4) + i % 2.
@@ -35,6 +36,10 @@ class Descriptor {
   std::uint32_t start_;
 };
 
+// A thread's share of A: a[i] has row 16 * (t / 32) + t % 32 / 4 + 8 * (i % 2), and columns
+// 8 * (i / 2) + 2 * (t % 4) and the next.
+using Fragment = std::uint32_t[4];
+
 // PTX names every accumulator register, so each width is its own statement. The build writes them
 // out from wgmma_instruction.cuh.in.
 template <class Element, int kWidth>
@@ -48,6 +53,19 @@ __device__ __forceinline__ void multiply(float (&d)[kRegisters], Descriptor a, D
                                          bool accumulate) {
   static_assert(kWidth / 2 <= kRegisters);
   Instruction<Element, kWidth>::issue(d, a.bits(), b.bits(), accumulate);
+}
+
+// `a` is read late too, so it must not be written until its group has completed.
+template <class Element, int kWidth, int kRegisters>
+__device__ __forceinline__ void multiply(float (&d)[kRegisters], const Fragment& a, Descriptor b,
+                                         bool accumulate) {
+  static_assert(kWidth / 2 <= kRegisters);
+  Instruction<Element, kWidth>::issue(d, a, b.bits(), accumulate);
+}
+
+// Keeps the compiler from moving the fragment's computation past begin_group().
+__device__ __forceinline__ void order_writes(Fragment& a) {
+  asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
 }
 
 __device__ __forceinline__ void begin_group() {

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <cstdint>
 
 namespace torch_ops::runtime {
@@ -24,5 +25,15 @@ struct TmaBox {
 };
 
 CUtensorMap tensor_map(const TmaMatrix& matrix, const TmaBox& box);
+
+// One dimension of an array of 8-byte words, and how much of it one copy moves.
+struct TmaDimension {
+  std::int64_t extent;
+  int box;
+  std::int64_t stride_bytes = 8;  // Of any but the first, a multiple of 16.
+};
+
+// The innermost dimension comes first. Boxes arrive dense and unswizzled.
+CUtensorMap tensor_map(const void* data, const std::array<TmaDimension, 3>& dimensions);
 
 }  // namespace torch_ops::runtime

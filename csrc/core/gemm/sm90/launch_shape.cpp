@@ -35,7 +35,7 @@ const char* malformed(const Sm90Plan& plan) {
 bool suits(const KernelRow& kernel, const LinearGroup& group) {
   const bool has_siblings = group.outputs().size() > 1;
   const EpilogueKind ungated = has_siblings ? EpilogueKind::kBias : EpilogueKind::kStandard;
-  return kernel.weights.format == group.first().weight_format &&
+  return kernel.weights.is_packed != group.first().weight_format.is_dense() &&
          kernel.scheduler == (has_siblings ? SchedulerKind::kSiblings : SchedulerKind::kOneLayer) &&
          kernel.epilogue == (group.is_gated() ? EpilogueKind::kGated : ungated);
 }
@@ -56,7 +56,7 @@ void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, LaunchShape&
   TileGrid& grid = shape.grid;
   grid.problem = {static_cast<int>(problem.n), static_cast<int>(problem.m)};
   grid.k_tiles = static_cast<int>(ceil_div(problem.k, kTileK));
-  grid.tile = {std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), 8)),
+  grid.tile = {std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), feature_unit(group))),
                std::min(plan.tokens, round_up(grid.problem.tokens, kFragmentTokens))};
   shape.layers = {};
   for (const LinearProblem& layer : group.outputs().subspan(1)) {
@@ -104,6 +104,10 @@ void count_repacked_bytes(const LinearGroup& group, LaunchShape& shape) {
 
 }  // namespace
 
+int feature_unit(const LinearGroup& group) {
+  return group.first().weight_format.is_dense() ? 8 : packed::kStripRows;
+}
+
 int widest_tile_tokens(const LinearGroup& group) {
   int tokens = 0;
   for (const KernelRow& kernel : kKernels) {
@@ -121,11 +125,16 @@ const char* obstacle(DType dtype, const DeviceDescription& device) {
 const char* obstacle(const LinearGroup& group, const DeviceDescription& device) {
   const LinearProblem& first = group.first();
   if (const char* why = obstacle(first.dtype, device)) return why;
-  if (widest_tile_tokens(group) == 0) return "the Hopper kernel does not take this weight format";
+  if (const WeightFormat& format = first.weight_format; !format.is_dense()) {
+    if (!format.is_packed()) return "the Hopper kernel does not take this weight format";
+    if (!format.decodes_to(first.dtype)) return "the weight was packed for the other 16-bit dtype";
+  }
   for (const LinearProblem& layer : group.layers()) {
     if (std::min({layer.m, layer.n, layer.k}) == 0) return "there is nothing to multiply";
-    if (!layer.weight_format.is_dense() && !layer.weight.has_aligned_rows()) {
-      return "a packed weight must be row-major, with rows aligned to 16 bytes";
+    if (layer.weight_format.is_dense()) continue;
+    if (!layer.weight.has_aligned_rows()) return "a packed weight must be aligned to 16 bytes";
+    if (layer.weight.stride < packed::Layout{layer.weight_format, layer.n, layer.k}.total_bytes()) {
+      return "a packed weight has fewer bytes than its format and shape need";
     }
   }
   if (std::max({first.m, group.total_n(), first.k}) > kMaxExtent) {
@@ -139,6 +148,7 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   const LinearProblem& problem = group.first();
   if (const char* why = obstacle(group, device)) return why;
   if (const char* why = malformed(plan)) return why;
+  if (plan.rows % feature_unit(group) != 0) return "a tile of packed weights has rows in sixteens";
   const int split_k = plan.cluster.split_k;
   if (split_k > 1 && problem.batch_invariant) return "batch_invariant=True rules out split-K";
   const int resident_clusters = device.resident_clusters[plan.cluster.blocks()];
@@ -158,14 +168,13 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   const int cluster_tiles = grid.cluster_tile_count();
   const bool is_persistent = !plan.half_sm && split_k == 1;
   shape.clusters = is_persistent ? std::min(cluster_tiles, resident_clusters) : cluster_tiles;
-  const auto bytes_for = [&](std::int64_t k_tiles) {
-    return k_tiles * kTileK * code_bits(problem.weight_format.encoding) / 8;
-  };
-  shape.feature_bytes = static_cast<double>(bytes_for(grid.k_tiles)) / grid.k_tiles;
+  const packed::Layout weight{problem.weight_format, problem.n, problem.k};
+  const double group_bytes = static_cast<double>(weight.groups() * weight.group_bytes());
+  shape.feature_bytes = (weight.k_tile_bytes() + group_bytes / grid.k_tiles) / packed::kStripRows;
   const auto storage =
       lay_out_storage({.kernel = kKernels[shape.kernel],
                        .grid = grid,
-                       .feature_bytes = static_cast<int>(bytes_for(1)),
+                       .weight = weight,
                        .tiles_per_block = ceil_div(cluster_tiles, shape.clusters),
                        .k_tiles_per_stage = plan.stage_k / kTileK,
                        .budget_bytes = plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes});

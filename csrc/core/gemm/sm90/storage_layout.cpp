@@ -12,21 +12,48 @@ RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
   const Extent tile = needs.grid.tile;
   RingLayout ring{};
   ring.k_tiles_per_stage = std::min(needs.k_tiles_per_stage, k_tiles);
-  ring.weight_bytes = round_up(tile.features * needs.feature_bytes, kSwizzleAlignmentBytes);
-  ring.x_offset = needs.kernel.weights_per_tile() * ring.weight_bytes;
+  const int weights = needs.kernel.weights_per_tile();
+  const bool is_packed = needs.kernel.weights.is_packed;
+  ring.weight_bytes = is_packed ? 0 : tile.features * kSwizzleRowBytes;
+  ring.x_offset = weights * ring.weight_bytes;
   ring.k_tile_bytes = ring.x_offset + tile.tokens * kSwizzleRowBytes;
   ring.stage_bytes = ring.k_tiles_per_stage * ring.k_tile_bytes;
+  if (is_packed) {
+    const auto packed = PackedStageLayout::of(needs.weight, tile, ring.k_tiles_per_stage);
+    ring.stage_bytes += round_up(weights * packed.weight_bytes, kSwizzleAlignmentBytes);
+  }
   return ring;
 }
 
-// An MMA tile is read in full whatever the tile's features, so the last may reach past the ring.
+// wgmma reads a whole MMA tile and a whole width whatever the tile's size, so in the last k-tile it
+// may reach past the ring.
 int overread_bytes(const StorageNeeds& needs, const RingLayout& ring) {
-  const int last_weight_offset = ring.x_offset - ring.weight_bytes;
-  const int end = last_weight_offset + needs.kernel.max_features() * needs.feature_bytes;
-  return std::max(0, end - ring.k_tile_bytes);
+  const KernelRow& kernel = needs.kernel;
+  const int rows = kernel.weights.is_packed ? kernel.widths.for_tokens(needs.grid.tile.tokens)
+                                            : kernel.max_features();
+  const int last_k_tile = (ring.k_tiles_per_stage - 1) * ring.k_tile_bytes;
+  const int end = last_k_tile + ring.x_offset - ring.weight_bytes + rows * kSwizzleRowBytes;
+  return std::max(0, end - ring.stage_bytes);
 }
 
 }  // namespace
+
+PackedStageLayout PackedStageLayout::of(const packed::Layout& weight, Extent tile,
+                                        int k_tiles_per_stage) {
+  constexpr int kTmaAlignmentBytes = 128;
+  PackedStageLayout stage{};
+  stage.offset = k_tiles_per_stage * tile.tokens * kSwizzleRowBytes;
+  stage.strips = tile.features / packed::kStripRows;
+  stage.codes_bytes = k_tiles_per_stage * stage.strips * weight.k_tile_bytes();
+  if (const int size = weight.format.group_size; size > 0) {
+    // A stage starts at any k-tile, which may be a larger group's last.
+    const int reach = k_tiles_per_stage * kTileK + std::max(0, size - kTileK);
+    stage.groups = static_cast<int>(std::min(ceil_div(std::int64_t{reach}, size), weight.groups()));
+  }
+  stage.groups_bytes = stage.groups * stage.strips * weight.group_bytes();
+  stage.weight_bytes = round_up(stage.codes_bytes + stage.groups_bytes, kTmaAlignmentBytes);
+  return stage;
+}
 
 std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
   const TileGrid& grid = needs.grid;

@@ -6,6 +6,53 @@
 
 namespace torch_ops::sm90 {
 
+template <class Config>
+struct DenseMultiplier {
+  static constexpr bool kCompletesStages = false;
+
+  int consumer;
+  bool threads_wrote_stages = false;
+
+  template <int kTokens>
+  __device__ __forceinline__ void begin(typename Config::Accumulators& /*sums*/) const {}
+
+  template <int kTokens>
+  __device__ __forceinline__ void multiply_stage(typename Config::Accumulators& sums, KTile k_tile,
+                                                 int k, int end, auto release_earlier_stage) const {
+    // wgmma reads through the async proxy, which sees what threads copied only after a fence.
+    if (threads_wrote_stages) tma::publish_shared_writes();
+#pragma unroll 1
+    do {
+      multiply<kTokens>(sums, k_tile, k);
+      k_tile.advance();
+      release_earlier_stage(k);
+    } while (++k < end);
+  }
+
+  // An MMA tile that is not full also multiplies whatever lies behind it. Those sums are never
+  // stored.
+  template <int kTokens>
+  __device__ __forceinline__ void multiply(typename Config::Accumulators& sums, KTile k_tile, int k) const {
+    const auto weights = [&](int mma) {
+      return k_tile.weight_operand(Config::weight_of(mma))
+          .plus_bytes(Config::first_feature_of(consumer, mma) * kSwizzleRowBytes);
+    };
+    wgmma::begin_group();
+#pragma unroll
+    for (int byte = 0; byte < kSwizzleRowBytes; byte += kMmaKBytes) {
+#pragma unroll
+      for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
+        wgmma::multiply<typename Config::Element, kTokens>(sums[mma], weights(mma).plus_bytes(byte),
+                                                           k_tile.x_operand().plus_bytes(byte),
+                                                           /*accumulate=*/k > 0 || byte > 0);
+      }
+    }
+    wgmma::commit_group();
+  }
+
+  __device__ __forceinline__ void finish(typename Config::Accumulators& /*sums*/) const {}
+};
+
 template <class Config, class Scheduler>
 class DenseWeights {
  public:
@@ -75,34 +122,9 @@ class DenseWeights {
     let_next_kernel_start();
   }
 
-  __device__ __forceinline__ void begin(WorkTile /*tile*/, int /*consumer*/) const {}
-  __device__ __forceinline__ void acquire_stage() const {}
-
-  // An MMA tile that is not full also multiplies whatever lies behind it. Those sums are never
-  // stored.
-  template <int kTokens>
-  __device__ __forceinline__ void multiply(typename Config::Accumulators& sums, KTile k_tile,
-                                           int consumer, int k) const {
-    constexpr int kMmaKBytes = 32;
-    const auto weights = [&](int mma) {
-      return k_tile.weight_operand(Config::weight_of(mma))
-          .plus_bytes(Config::first_feature_of(consumer, mma) * kSwizzleRowBytes);
-    };
-    wgmma::begin_group();
-#pragma unroll
-    for (int byte = 0; byte < kSwizzleRowBytes; byte += kMmaKBytes) {
-#pragma unroll
-      for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
-        wgmma::multiply<typename Config::Element, kTokens>(sums[mma], weights(mma).plus_bytes(byte),
-                                                           k_tile.x_operand().plus_bytes(byte),
-                                                           /*accumulate=*/k > 0 || byte > 0);
-      }
-    }
-    wgmma::commit_group();
+  __device__ __forceinline__ void with_multiplier(WorkTile /*tile*/, int consumer, auto run) const {
+    run(DenseMultiplier<Config>{consumer});
   }
-
-  __device__ __forceinline__ void finish(typename Config::Accumulators& /*sums*/, WorkTile /*tile*/,
-                                         int /*consumer*/) const {}
 
  private:
   __device__ __forceinline__ const CUtensorMap& map(WorkTile tile, int weight) const {

@@ -70,9 +70,8 @@ class UnalignedWeights : public DenseWeights<Config, Scheduler> {
     wait_for_async_copies();
   }
 
-  // wgmma reads through the async proxy, which sees what threads copied only after a fence.
-  __device__ __forceinline__ void acquire_stage() const {
-    if (is_copying()) tma::publish_shared_writes();
+  __device__ __forceinline__ void with_multiplier(WorkTile /*tile*/, int consumer, auto run) const {
+    run(DenseMultiplier<Config>{consumer, /*threads_wrote_stages=*/is_copying()});
   }
 
  private:

@@ -1,6 +1,7 @@
 // How a weight's values are stored. packed_layout.h says where the bytes of a packed one lie.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "torch_ops/core/arithmetic.h"
@@ -17,6 +18,10 @@ enum class WeightEncoding : std::uint8_t {
   kInt4,      // Likewise, with 8.
   kMxFloat4,  // e2m1.
 };
+
+inline constexpr std::array kPackedEncodings{WeightEncoding::kLossless, WeightEncoding::kFloat8,
+                                             WeightEncoding::kInt8, WeightEncoding::kInt4,
+                                             WeightEncoding::kMxFloat4};
 
 // The type of the scales that vary along K.
 enum class GroupScale : std::uint8_t { kNone, kExponent, kFloat16, kBFloat16, kFloat32 };
@@ -62,6 +67,14 @@ struct WeightFormat {
         break;
     }
     return false;
+  }
+
+  // Whether its values can be rebuilt in this 16-bit type with nothing rounded but themselves.
+  [[nodiscard]] constexpr bool decodes_to(DType dtype) const {
+    if (encoding == WeightEncoding::kLossless || group_scale == GroupScale::kBFloat16) {
+      return dtype == DType::kBFloat16;
+    }
+    return group_scale != GroupScale::kFloat16 || dtype == DType::kFloat16;
   }
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int scale_bytes() const {

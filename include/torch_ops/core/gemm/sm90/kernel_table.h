@@ -12,12 +12,12 @@ namespace torch_ops::sm90 {
 
 // Each value names a file in csrc/gemm/sm90/weights, schedulers or epilogues.
 struct WeightPathKind {
-  WeightFormat format;
+  bool is_packed = false;  // Such a row is compiled for each of kPackedEncodings.
   int copier_warps = 0;  // That stand in for TMA where it cannot address a weight.
-  int variant = 0;       // Tells apart two paths that agree in the rest.
 };
 inline constexpr WeightPathKind kDenseWeights{};
-inline constexpr WeightPathKind kUnalignedWeights{.format = {}, .copier_warps = 3};
+inline constexpr WeightPathKind kUnalignedWeights{.copier_warps = 3};
+inline constexpr WeightPathKind kPackedWeights{.is_packed = true};
 
 enum class SchedulerKind : std::uint8_t { kOneLayer, kSiblings };
 enum class EpilogueKind : std::uint8_t { kStandard, kBias, kGated };
@@ -33,11 +33,22 @@ struct RegisterBudget {
   int consumer_registers = 0;
 };
 
+// The widths of wgmma for which a kernel has a mainloop: from `least` to its max_tokens.
+struct MmaWidths {
+  int least = kFragmentTokens;
+  int step = kFragmentTokens;
+
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int for_tokens(int tokens) const {
+    return tokens <= least ? least : least + round_up(tokens - least, step);
+  }
+};
+
 struct KernelRow {
   WeightPathKind weights;
   SchedulerKind scheduler;
   EpilogueKind epilogue;
   RegisterBudget budget;
+  MmaWidths widths{};
 
   // A gated consumer's two MMA tiles are the same features of the gate and the up weight.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int weights_per_tile() const {
@@ -87,6 +98,14 @@ inline constexpr auto kKernels = [] {
       KernelRow{kUnalignedWeights, kSiblings, kBias, {2, 1, 256, 1}},
       KernelRow{kDenseWeights, kSiblings, kBias, {3, 1, 192, 1, 152}},
       KernelRow{kDenseWeights, kSiblings, kBias, {2, 2, 192, 1, 240}},
+
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {1, 1, 32, 2}, {16, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 32, 2}, {16, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {3, 1, 32, 2}, {16, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 2, 32, 2}, {16, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 64, 2}, {64, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 256, 1, 240}, {128, 128}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 2, 128, 1, 240}, {64, 64}},
   };
 }();
 

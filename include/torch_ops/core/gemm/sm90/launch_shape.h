@@ -27,6 +27,9 @@ struct LaunchShape {
   std::int64_t repacked_x_bytes;
 };
 
+// What a tile's features are a multiple of.
+int feature_unit(const LinearGroup& group);
+
 // Among the kernels that take these layers; 0 if none does.
 int widest_tile_tokens(const LinearGroup& group);
 

@@ -5,11 +5,16 @@
 //
 //   a stage  = | k-tile | k-tile | ...
 //   a k-tile = | weight | (up weight) | x |
+//
+// Packed weights come a stage at a time, and lie behind k-tiles that hold only x:
+//
+//   a stage  = | k-tile | k-tile | ... | codes | groups | (up weight's codes | groups) |
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
+#include "torch_ops/core/gemm/packed_layout.h"
 #include "torch_ops/core/gemm/sm90/kernel_table.h"
 #include "torch_ops/core/gemm/sm90/tile_grid.h"
 
@@ -36,6 +41,18 @@ struct RingLayout {
   int k_tile_bytes;
   int weight_bytes;  // Of each weight in a k-tile.
   int x_offset;      // In a k-tile.
+};
+
+// One packed weight's part of a stage. Codes are [k-tile][strip], and groups [group][strip].
+struct PackedStageLayout {
+  int offset;        // Of the first weight's codes.
+  int weight_bytes;  // From there to the next weight's.
+  int strips;
+  int codes_bytes;
+  int groups;  // The most that a stage's K can reach into.
+  int groups_bytes;
+
+  static PackedStageLayout of(const packed::Layout& weight, Extent tile, int k_tiles_per_stage);
 };
 
 // Where a block receives the partial sums of the fragments that it finishes under split-K.
@@ -68,7 +85,7 @@ struct StorageLayout {
 struct StorageNeeds {
   const KernelRow& kernel;
   const TileGrid& grid;
-  int feature_bytes;  // Of one feature's weights in a k-tile.
+  packed::Layout weight;  // Its format may be dense.
   int tiles_per_block;
   int k_tiles_per_stage;  // At most.
   int budget_bytes;
