@@ -33,11 +33,34 @@ _OfLinear = Callable[
 ]
 _OfGated = Callable[[Tensor, Tensor, Tensor, str | None, bool, str | None], _Result]
 _OfMulti = Callable[[Tensor, Sequence[Tensor], Sequence[_Optional], bool, str | None], _Result]
+_Format = Sequence[int]
+_OfPacked = Callable[
+    [
+        Tensor,
+        Tensor,
+        _Format,
+        _Optional,
+        str | None,
+        _Optional,
+        dtype | None,
+        bool,
+        str | None,
+        bool,
+    ],
+    _Result,
+]
+_OfPackedGated = Callable[
+    [Tensor, Tensor, Tensor, _Format, str | None, bool, str | None, bool], _Result
+]
+_OfPackedMulti = Callable[
+    [Tensor, Sequence[Tensor], _Format, Sequence[_Optional], bool, str | None, bool], _Result
+]
 
 # Every operator has a fast path, `try_<name>`, which takes its schema's arguments by position.
 def __getattr__(name: str) -> Callable[..., Tensor | None]: ...
 
 try_linear_multi: _OfMulti[list[Tensor] | None]
+try_packed_linear_multi: _OfPackedMulti[list[Tensor] | None]
 
 def check_storage(op: str, name: str, tensor: Tensor, /) -> None: ...
 def analyse_csr(
@@ -51,10 +74,16 @@ def release_cusparse(pattern: Tensor, /) -> None: ...
 plan_names: _OfLinear[list[str]]
 gated_plan_names: _OfGated[list[str]]
 multi_plan_names: _OfMulti[list[str]]
+packed_plan_names: _OfPacked[list[str]]
+packed_gated_plan_names: _OfPackedGated[list[str]]
+packed_multi_plan_names: _OfPackedMulti[list[str]]
 
 explain: _OfLinear[LinearExplanation]
 explain_gated: _OfGated[LinearExplanation]
 explain_multi: _OfMulti[LinearExplanation]
+explain_packed: _OfPacked[LinearExplanation]
+explain_packed_gated: _OfPackedGated[LinearExplanation]
+explain_packed_multi: _OfPackedMulti[LinearExplanation]
 
 # Only in a build with CUDA.
 _Dims = int | Sequence[int] | None

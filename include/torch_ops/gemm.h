@@ -18,6 +18,7 @@
 #include "torch_ops/core/gemm/gemm_problem.h"
 #include "torch_ops/core/gemm/linear_group.h"
 #include "torch_ops/core/gemm/linear_pointers.h"
+#include "torch_ops/core/gemm/packed_values.h"
 #include "torch_ops/core/gemm/plan.h"
 #include "torch_ops/core/gemm/planner.h"
 #include "torch_ops/core/gemm/tuned_plans.h"
@@ -67,6 +68,9 @@ inline std::vector<Plan> linear_plans(const LinearProblem& layer, cudaStream_t s
 
 // From now on these go before the planner's choice for single layers, where they can run.
 void use_tuned_plans(std::vector<TunedPlan> plans);
+
+// Writes a part of a packed weight as a dense matrix, on any GPU.
+void launch_unpack(const packed::Unpacking& job, cudaStream_t stream);
 
 // One general product on cuBLASLt, in the same way.
 class GemmLauncher {

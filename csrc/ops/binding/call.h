@@ -92,6 +92,11 @@ struct Passing<at::TensorList> {
   using Value = std::vector<Tensor>;
 };
 template <>
+struct Passing<at::IntArrayRef> {
+  using Parameter = at::IntArrayRef;
+  using Value = std::vector<std::int64_t>;
+};
+template <>
 struct Passing<OptionalTensors> {
   using Parameter = const c10::List<std::optional<Tensor>>&;
   using Value = std::vector<std::optional<Tensor>>;

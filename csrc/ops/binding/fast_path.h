@@ -61,10 +61,10 @@ inline bool read(py::handle object, double& value) {
 }
 
 inline bool read(py::handle object, std::int64_t& value) {
-  at::Scalar number;
-  if (!PyLong_CheckExact(object.ptr()) || !read(object, number)) return false;
-  value = number.toLong();
-  return true;
+  if (!PyLong_CheckExact(object.ptr())) return false;
+  int overflow = 0;
+  value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  return overflow == 0;
 }
 
 inline bool read(py::handle object, c10::SymInt& value) {
@@ -82,7 +82,10 @@ bool read(py::handle object, std::optional<Value>& value) {
 template <class Value>
 bool read(py::handle object, std::vector<Value>& values) {
   if (!PyList_CheckExact(object.ptr()) && !PyTuple_CheckExact(object.ptr())) return false;
-  for (const py::handle item : object) {
+  const std::span items(PySequence_Fast_ITEMS(object.ptr()),
+                        PySequence_Fast_GET_SIZE(object.ptr()));
+  values.reserve(items.size());
+  for (PyObject* item : items) {
     if (!read(item, values.emplace_back())) return false;
   }
   return true;

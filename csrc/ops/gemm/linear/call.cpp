@@ -2,6 +2,12 @@
 
 namespace torch_ops::ops::linear {
 
+Tensor as_matrix(const Tensor& tensor) {
+  c10::SymInt rows = 1;
+  for (std::int64_t dim = 0; dim + 1 < tensor.dim(); ++dim) rows *= tensor.sym_size(dim);
+  return tensor.reshape_symint({rows, tensor.sym_size(-1)});
+}
+
 at::SymDimVector LinearCall::result_shape() const {
   at::SymDimVector shape(x.sym_sizes());
   shape.back() = weight.sym_size(0);
@@ -15,14 +21,7 @@ Activation LinearCall::parsed_activation() const {
 void LinearCall::check(const Tensor* out) const {
   const LinearChecks checks(kName, x);
   checks.weight("weight", weight);
-  checks.result_dtype(result_dtype());
-  if (has_bias()) checks.bias("bias", *bias, weight);
-  if (has_residual()) checks.like_result("residual", *residual, result_shape(), result_dtype());
-  if (out != nullptr) {
-    checks.like_result("out", *out, result_shape(), result_dtype());
-    checks.writable("out", *out);
-  }
-  checks.activation(activation);
+  checks.epilogue(*this, weight.sym_sizes()[0], out);
   checks.plan(plan);
 }
 
@@ -37,13 +36,11 @@ void GatedCall::check() const {
 
 void MultiCall::check() const {
   const LinearChecks checks(kName, x);
-  TORCH_CHECK(biases.empty() || biases.size() == weights.size(),
-              "linear_multi: expected a bias or None for each of the ", weights.size(),
-              " weights, got ", biases.size());
+  checks.bias_count(biases.size(), weights.size());
   for (std::size_t i = 0; i < weights.size(); ++i) {
     checks.weight({"weights", i}, weights[i]);
     if (const LinearCall call = layer(i); call.has_bias()) {
-      checks.bias({"biases", i}, *call.bias, call.weight);
+      checks.bias({"biases", i}, *call.bias, call.weight.sym_sizes()[0]);
     }
   }
   checks.plan(plan);

@@ -13,6 +13,9 @@ namespace torch_ops::ops::linear {
 
 inline const std::optional<Tensor> kNoTensor;
 
+// With its leading dimensions as the rows.
+Tensor as_matrix(const Tensor& tensor);
+
 struct LinearCall {
   static constexpr const char* kName = "linear";
   static constexpr Schema kSchema{
@@ -99,16 +102,24 @@ struct MultiCall {
     return false;
   }
 
-  // Calls function(layer) for each layer, and lists the results.
-  template <class Function>
-  [[nodiscard]] std::vector<Tensor> map_layers(Function function) const {
-    std::vector<Tensor> results;
-    results.reserve(weights.size());
-    for (std::size_t i = 0; i < weights.size(); ++i) results.push_back(function(layer(i)));
-    return results;
-  }
-
   void check() const;
 };
+
+// The packed operators' calls have the same members, and so share much of the code in this folder.
+template <class Call>
+concept OneLayer = requires(Call call) { call.weight; };
+template <class Call>
+concept GatedLayer = requires(Call call) { call.gate_weight; };
+template <class Call>
+concept Siblings = requires(Call call) { call.weights; };
+
+// Calls function(layer) for each layer, and lists the results.
+template <Siblings Call, class Function>
+std::vector<Tensor> map_layers(const Call& call, Function function) {
+  std::vector<Tensor> results;
+  results.reserve(call.weights.size());
+  for (std::size_t i = 0; i < call.weights.size(); ++i) results.push_back(function(call.layer(i)));
+  return results;
+}
 
 }  // namespace torch_ops::ops::linear

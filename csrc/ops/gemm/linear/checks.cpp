@@ -11,20 +11,28 @@ LinearChecks::LinearChecks(const char* op, const Tensor& x) : ArgumentChecks(op,
 }
 
 void LinearChecks::weight(ArgumentName name, const Tensor& weight) const {
-  const Tensor& x = lead();
   is_tensor(name, weight);
   TORCH_CHECK(weight.dim() == 2, op(), ": expected ", name_of(name), " of shape [out, in], got ",
               weight.sym_sizes());
-  TORCH_CHECK(expect_equal(x.sym_size(-1), weight.sym_size(1)), op(), ": x has ", x.sym_size(-1),
-              " columns but ", name_of(name), " has ", weight.sym_size(1), " (shapes ",
-              x.sym_sizes(), " and ", weight.sym_sizes(), "). ", name_of(name),
-              " is [out, in], as in nn.Linear.");
+  columns(name, weight.sym_sizes());
   has_lead_device_and_dtype(name, weight);
 }
 
-void LinearChecks::bias(ArgumentName name, const Tensor& bias, const Tensor& weight) const {
+void LinearChecks::columns(ArgumentName name, c10::SymIntArrayRef weight_shape) const {
+  const Tensor& x = lead();
+  TORCH_CHECK(expect_equal(x.sym_size(-1), weight_shape[1]), op(), ": x has ", x.sym_size(-1),
+              " columns but ", name_of(name), " has ", weight_shape[1], " (shapes ", x.sym_sizes(),
+              " and ", weight_shape, "). ", name_of(name), " is [out, in], as in nn.Linear.");
+}
+
+void LinearChecks::bias(ArgumentName name, const Tensor& bias, const c10::SymInt& features) const {
   like_lead(name, bias);
-  shape(name, bias, weight.sym_sizes().slice(0, 1));
+  shape(name, bias, c10::SymIntArrayRef(&features, 1));
+}
+
+void LinearChecks::bias_count(std::size_t biases, std::size_t weights) const {
+  TORCH_CHECK(biases == 0 || biases == weights, op(), ": expected a bias or None for each of the ",
+              weights, " weights, got ", biases);
 }
 
 void LinearChecks::activation(std::optional<std::string_view> activation) const {

@@ -16,9 +16,27 @@ class LinearChecks : public ArgumentChecks {
   LinearChecks(const char* op, const Tensor& x);
 
   void weight(ArgumentName name, const Tensor& weight) const;
-  void bias(ArgumentName name, const Tensor& bias, const Tensor& weight) const;
+  void bias(ArgumentName name, const Tensor& bias, const c10::SymInt& features) const;
+  void bias_count(std::size_t biases, std::size_t weights) const;
   void activation(std::optional<std::string_view> activation) const;
   void plan(std::optional<std::string_view> plan) const;
+
+  // All that follows a single layer's product.
+  template <class Layer>
+  void epilogue(const Layer& layer, const c10::SymInt& features, const Tensor* out) const {
+    const at::ScalarType dtype = layer.result_dtype();
+    result_dtype(dtype);
+    if (layer.has_bias()) bias("bias", *layer.bias, features);
+    if (layer.has_residual()) like_result("residual", *layer.residual, layer.result_shape(), dtype);
+    if (out != nullptr) {
+      like_result("out", *out, layer.result_shape(), dtype);
+      writable("out", *out);
+    }
+    activation(layer.activation);
+  }
+
+ protected:
+  void columns(ArgumentName name, c10::SymIntArrayRef weight_shape) const;
 };
 
 }  // namespace torch_ops::ops::linear

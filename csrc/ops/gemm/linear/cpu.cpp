@@ -9,6 +9,7 @@
 #include <array>
 #include <numeric>
 
+#include "ops/gemm/linear/activation.h"
 #include "ops/gemm/linear/call.h"
 
 namespace torch_ops::ops::linear {
@@ -43,17 +44,6 @@ Tensor batch_invariant_product(const Tensor& x, const Tensor& weight, at::IntArr
   return sums;
 }
 
-// Not ATen's activations: their vector and scalar forms round differently, and which one an
-// element gets depends on its position.
-template <class Real>
-void activate_each(Activation activation, const Tensor& sums) {
-  if (activation == Activation::kNone) return;
-  Real* data = sums.mutable_data_ptr<Real>();
-  at::parallel_for(0, sums.numel(), 4096, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) data[i] = activate(activation, data[i]);
-  });
-}
-
 Tensor unrounded_result(const LinearCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType wide = at::toOpMathType(call.x.scalar_type());
@@ -65,9 +55,9 @@ Tensor unrounded_result(const LinearCall& call) {
                ? batch_invariant_product<scalar_t>(x, weight.contiguous(),
                                                    C10_AS_INTARRAYREF_SLOW(call.result_shape()))
                : at::linear(x, weight).contiguous();
-    if (call.has_bias()) sums.add_(*call.bias);
-    activate_each<scalar_t>(call.parsed_activation(), sums);
   });
+  if (call.has_bias()) sums.add_(*call.bias);
+  activate_in_place(call.parsed_activation(), sums);
   if (call.has_residual()) sums.add_(*call.residual);
   return sums;
 }
@@ -89,7 +79,7 @@ Tensor gated_cpu(const GatedCall& call) {
 
 std::vector<Tensor> multi_cpu(const MultiCall& call) {
   call.check();
-  return call.map_layers(linear_cpu);
+  return map_layers(call, linear_cpu);
 }
 
 }  // namespace

@@ -1,136 +1,30 @@
-// The linear operators on CUDA: tensors become a LinearGroup and pointers, and the kernel library
-// does the rest.
+// The linear operators on CUDA.
 #include "ops/gemm/linear/cuda.h"
 
-#include <ATen/cuda/EmptyTensor.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
-#include "ops/binding/launching_cuda.h"
-#include "ops/binding/tensor_layout.h"
-#include "torch_ops/gemm.h"
+#include "ops/gemm/linear/launch_cuda.h"
 
 namespace torch_ops::ops::linear {
 namespace {
 
-// One launch as the kernel library takes it. An input whose strides it cannot take is copied.
-class Launch {
- public:
-  // Takes what the layers share.
-  template <class Call>
-  explicit Launch(const Call& call)
-      : op_(Call::kName),
-        is_gated_(std::is_same_v<Call, GatedCall>),
-        device_(call.x.device()),
-        stream_(c10::cuda::getCurrentCUDAStream(call.x.get_device())),
-        plan_name_(call.plan) {
-    const at::IntArrayRef sizes = call.x.sizes();
-    shared_.m = c10::multiply_integers(sizes.begin(), sizes.end() - 1);
-    shared_.k = sizes.back();
-    check_k(op_, shared_.k);
-    shared_.dtype = to_dtype(call.x.scalar_type());
-    shared_.batch_invariant = call.batch_invariant;
-    shared_.allow_tf32 = allows_tf32(call.x);
-    x_ = lower(call.x, Transposed::kAllowed, shared_.x);
+// As many layers as fit, from `next` on, which moves past them.
+void add_siblings(Launch& launch, const MultiCall& call, std::size_t& next, const Tensor* outs) {
+  for (; next < call.weights.size() && launch.layer_count() < kMaxLayers; ++next) {
+    if (call.weights[next].size(0) > 0)
+      launch.add(call.layer(next), outs != nullptr ? outs + next : nullptr);
   }
+}
 
-  // Without `out`, the layer is planned for a new, contiguous result.
-  void add(const LinearCall& call, const Tensor* out = nullptr) {
-    LinearProblem& layer = layers_.emplace_back(shared_);
-    LinearPointers& pointers = pointers_.emplace_back();
-    layer.n = call.weight.size(0);
-    layer.out_dtype = to_dtype(call.result_dtype());
-    layer.activation = call.parsed_activation();
-    pointers.x = x_;
-    pointers.weight = lower(call.weight, Transposed::kAllowed, layer.weight);
-    if (call.has_bias()) pointers.bias = lower(*call.bias, Transposed::kRefused, layer.bias);
-    if (call.has_residual()) {
-      pointers.residual = lower(*call.residual, Transposed::kRefused, layer.residual);
-    }
-    layer.out = MatrixLayout::of(nullptr, layer.n, layer.out_dtype);
-    if (out != nullptr) {
-      layer.out = matrix_layout(*out, Transposed::kRefused).value();
-      pointers.out = out->mutable_data_ptr();
-    }
-  }
-
-  void add(const GatedCall& call, const Tensor* out = nullptr) {
-    add(call.gate(), out);
-    add(call.up());
-  }
-
-  // As many layers as fit, from `next` on, which moves past them.
-  void add(const MultiCall& call, std::size_t& next, const Tensor* outs) {
-    for (; next < call.weights.size() && layers_.size() < kMaxLayers; ++next) {
-      if (call.weights[next].size(0) > 0)
-        add(call.layer(next), outs != nullptr ? outs + next : nullptr);
-    }
-  }
-
-  void add(const MultiCall& call) {
+template <class Call>
+void add_first_launch(Launch& launch, const Call& call) {
+  if constexpr (Siblings<Call>) {
     std::size_t next = 0;
-    add(call, next, nullptr);
-    TORCH_CHECK(!layers_.empty(), op_, ": there is no layer to plan for");
+    add_siblings(launch, call, next, nullptr);
+    TORCH_CHECK(launch.layer_count() > 0, Call::kName, ": there is no layer to plan for");
+  } else {
+    launch.add(call);
   }
-
-  [[nodiscard]] auto prepare() const {
-    auto prepared = naming_the_op(op_, [&] {
-      return prepare_linear(group(), stream_,
-                            plan_name_ ? std::optional(parse_plan(*plan_name_)) : std::nullopt);
-    });
-    if (prepared->tuned_only_for_other_gpus) {
-      TORCH_WARN_ONCE("torch_ops: the tuning cache is for another GPU than this ",
-                      describe_device(stream_).name, ", so the default plans are used.");
-    }
-    return prepared;
-  }
-
-  [[nodiscard]] auto plans() const {
-    return naming_the_op(op_, [&] { return linear_plans(group(), stream_); });
-  }
-
-  void run() const {
-    if (shared_.m == 0 || layers_.empty() || layers_.front().n == 0) return;
-    const auto prepared = prepare();
-    const at::DataPtr workspace = allocate_workspace(prepared->launcher->workspace_bytes());
-    naming_the_op(op_,
-                  [&] { prepared->launcher->launch_group(pointers_, workspace.get(), stream_); });
-  }
-
- private:
-  [[nodiscard]] LinearGroup group() const {
-    if (is_gated_) return LinearGroup::gated(layers_[0], layers_[1].weight);
-    return layers_.size() == 1 ? layers_.front() : LinearGroup::siblings(layers_);
-  }
-
-  const void* lower(const Tensor& tensor, Transposed transposed, MatrixLayout& layout) {
-    // The dispatcher resolves such lazy tensors, except in a list of optional ones.
-    const bool is_lazy = tensor.is_neg() || tensor._is_zerotensor();
-    if (const auto as_it_is = matrix_layout(tensor, transposed); as_it_is && !is_lazy) {
-      layout = *as_it_is;
-      return tensor.const_data_ptr();
-    }
-    const Tensor& copy = copies_.emplace_back(tensor.clone(at::MemoryFormat::Contiguous));
-    layout = matrix_layout(copy, transposed).value();
-    return copy.const_data_ptr();
-  }
-
-  const char* op_;
-  bool is_gated_;
-  c10::cuda::CUDAGuard device_;
-  cudaStream_t stream_;
-  std::optional<std::string_view> plan_name_;
-  LinearProblem shared_;
-  const void* x_;
-  c10::SmallVector<LinearProblem, kMaxLayers> layers_;
-  c10::SmallVector<LinearPointers, kMaxLayers> pointers_;
-  std::vector<Tensor> copies_;
-};
-
-Tensor empty_cuda_result(const LinearCall& call) {
-  return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(call.result_shape()), call.result_dtype(),
-                                call.x.device(), std::nullopt);
 }
 
 template <class Call>
@@ -139,15 +33,6 @@ Tensor filled(const Call& call, Tensor out) {
   launch.add(call, &out);
   launch.run();
   return out;
-}
-
-bool can_write_directly(const LinearCall& call, const Tensor& out) {
-  if (!matrix_layout(out, Transposed::kRefused) || may_overlap(out, call.x) ||
-      may_overlap(out, call.weight) || (call.has_bias() && may_overlap(out, *call.bias))) {
-    return false;
-  }
-  // Every plan reads an element of the residual before it writes that element.
-  return !call.has_residual() || !overlaps_partly(*call.residual, out);
 }
 
 Tensor linear_cuda(const LinearCall& call) {
@@ -162,10 +47,10 @@ Tensor gated_cuda(const GatedCall& call) {
 
 std::vector<Tensor> multi_cuda(const MultiCall& call) {
   call.check();
-  std::vector<Tensor> outs = call.map_layers(empty_cuda_result);
+  std::vector<Tensor> outs = map_layers(call, empty_cuda_result<LinearCall>);
   for (std::size_t next = 0; next < outs.size();) {
     Launch launch(call);
-    launch.add(call, next, outs.data());
+    add_siblings(launch, call, next, outs.data());
     launch.run();
   }
   return outs;
@@ -185,19 +70,15 @@ void linear_out_cuda(const LinearCall& call, const Tensor& out) {
 template <class Call>
 std::vector<std::string> cuda_plan_names(const Call& call) {
   Launch launch(call);
-  launch.add(call);
-  std::vector<std::string> names;
-  for (const Plan& plan : launch.plans()) names.push_back(plan_name(plan));
-  return names;
+  add_first_launch(launch, call);
+  return launch.plan_names();
 }
 
 template <class Call>
 LinearExplanation explain_cuda(const Call& call) {
   Launch launch(call);
-  launch.add(call);
-  const auto prepared = launch.prepare();
-  return {plan_name(prepared->choice.plan), prepared->choice.reason,
-          prepared->launcher->workspace_bytes()};
+  add_first_launch(launch, call);
+  return launch.explain();
 }
 
 template std::vector<std::string> cuda_plan_names(const LinearCall&);

@@ -1,21 +1,15 @@
 // The linear operators on CUDA tensors, and questions about how a checked call would run.
 #pragma once
 
-#include <cstddef>
 #include <string>
 #include <vector>
 
 #include "ops/gemm/linear/call.h"
+#include "ops/gemm/linear/questions.h"
 
 namespace torch_ops::ops::linear {
 
 void linear_out_cuda(const LinearCall& call, const Tensor& out);
-
-struct LinearExplanation {
-  std::string plan;
-  std::string reason;
-  std::size_t workspace_bytes = 0;
-};
 
 // A MultiCall is answered for its first launch.
 template <class Call>

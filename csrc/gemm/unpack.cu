@@ -1,0 +1,86 @@
+// Writes a part of a packed weight as a dense matrix, on any GPU.
+#include <algorithm>
+#include <limits>
+
+#include "torch_ops/device/element_type.cuh"
+#include "torch_ops/device/pack.cuh"
+#include "torch_ops/gemm.h"
+#include "torch_ops/runtime/cuda_check.h"
+
+namespace torch_ops {
+namespace {
+
+using namespace packed;
+
+// A block writes a patch: one strip by a quarter of a span. It goes along the rows a thread to a
+// chunk, so that half a warp stores one run of bytes. L1 gathers the codes, which all of a
+// k-tile's threads read from the same few lines.
+constexpr int kRowThreads = 16;
+constexpr int kThreads = kStripRows * kRowThreads;
+constexpr int kPatchesPerSpan = 4;
+constexpr int kPatchColumns = kSpanTiles * kTileColumns / kPatchesPerSpan;
+
+template <class Element>
+__device__ __forceinline__ void store_chunk(const typename Decoder<Element>::Chunk& chunk,
+                                            Element* to, std::int64_t columns_left) {
+  constexpr int kWidth = device::kPackWidth<Element>;
+  if (columns_left >= kChunkColumns && reinterpret_cast<std::uintptr_t>(to) % kPackBytes == 0) {
+#pragma unroll
+    for (int i = 0; i < kChunkColumns; i += kWidth) {
+      device::Pack<Element> pack;
+      memcpy(&pack, chunk.values + i, kPackBytes);
+      device::store_pack(to + i, pack);
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kChunkColumns; ++i) {
+    if (i < columns_left) to[i] = chunk.values[i];
+  }
+}
+
+template <class Element>
+__global__ __launch_bounds__(kThreads) void unpack_kernel(
+    const __grid_constant__ Decoder<Element> decoder, unsigned patches_per_strip) {
+  const Unpacking& job = decoder.job();
+  const std::int64_t strip = job.rows.begin / kStripRows + blockIdx.x / patches_per_strip;
+  const std::int64_t patch = job.columns.begin / kPatchColumns + blockIdx.x % patches_per_strip;
+  const Range columns{max(patch * kPatchColumns, job.columns.begin),
+                      min((patch + 1) * kPatchColumns, job.columns.end)};
+
+  const std::int64_t row = strip * kStripRows + threadIdx.x / kRowThreads;
+  if (job.rows.contains(row)) {
+#pragma unroll 1
+    for (std::int64_t column = columns.begin + threadIdx.x % kRowThreads * kChunkColumns;
+         column < columns.end; column += kRowThreads * kChunkColumns) {
+      store_chunk(decoder.chunk(row, column), decoder.destination(row, column),
+                  columns.end - column);
+    }
+  }
+
+  if (decoder.escape_capacity() == 0) return;
+  __syncthreads();  // An escape replaces what another thread wrote.
+#pragma unroll 1
+  for (std::int64_t index = threadIdx.x; index < decoder.escape_capacity(); index += kThreads) {
+    decoder.write_escape(strip, patch / kPatchesPerSpan, index, columns);
+  }
+}
+
+std::int64_t pieces_touched(Range range, int piece_size) {
+  return ceil_div(range.end, piece_size) - range.begin / piece_size;
+}
+
+}  // namespace
+
+void launch_unpack(const Unpacking& job, cudaStream_t stream) {
+  if (job.rows.size() == 0 || job.columns.size() == 0) return;
+  const std::int64_t patches_per_strip = pieces_touched(job.columns, kPatchColumns);
+  const std::int64_t patches = pieces_touched(job.rows, kStripRows) * patches_per_strip;
+  require(patches <= std::numeric_limits<int>::max(), "too many values to unpack at once");
+  device::with_element_type(job.dtype, [&]<class Element>(Element) {
+    unpack_kernel<<<patches, kThreads, 0, stream>>>(Decoder<Element>(job), patches_per_strip);
+  });
+  runtime::check(cudaGetLastError(), "launch the unpacking kernel");
+}
+
+}  // namespace torch_ops

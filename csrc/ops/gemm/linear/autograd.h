@@ -1,0 +1,209 @@
+// Gradients of linear operators. What differs with the kind of weight is in a class like this:
+//
+//   struct Weight {
+//     // Keeps what the backward pass needs besides the weight's tensor, and brings it back.
+//     static void save(AutogradContext* context, const char* key, const Layer& layer);
+//     Weight(AutogradContext* context, const char* key, const Tensor& saved);
+//     // What an activation or a gate was applied to. Fusing means that it was never stored.
+//     Tensor sums(const Tensor& x, const std::optional<Tensor>& bias) const;
+//     Tensor input_gradient(const Tensor& grad) const;
+//     // The result by PyTorch's own operators, not yet rounded. It is a factor of a gated layer's
+//     // result if `is_factor`.
+//     static Tensor by_pytorch(const Layer& layer, bool is_factor);
+//   };
+#pragma once
+
+#include <ATen/TensorOperators.h>
+
+#include "ops/binding/differentiation.h"
+#include "ops/gemm/linear/activation.h"
+#include "ops/gemm/linear/call.h"
+
+namespace torch_ops::ops::linear {
+
+inline constexpr const char* kBackward = "linear's backward";
+
+Tensor weight_gradient(const Tensor& grad, const Tensor& x);
+// By PyTorch's own operators.
+Tensor computed_in(at::ScalarType dtype, const LinearCall& call);
+
+// These functions compute nothing in their forward. So each of linear_multi's results can have a
+// graph of its own, as if it came from a separate layer.
+template <class Weight>
+class LinearFunction : public torch::autograd::Function<LinearFunction<Weight>> {
+  static constexpr int kArguments = 6;
+
+ public:
+  // apply() finds the tensors among its own arguments, so they come beside the call.
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
+                        const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
+                        const OneLayer auto* call, const Tensor* result) {
+    // As in F.linear, an operand that no gradient needs is not kept alive.
+    const Activation activation = call->parsed_activation();
+    const auto kept_if = [&](bool needed, const Tensor& tensor) {
+      return needed || activation != Activation::kNone ? tensor : Tensor();
+    };
+    context->save_for_backward({kept_if(weight.requires_grad(), x),
+                                kept_if(x.requires_grad(), weight),
+                                kept_if(false, bias.value_or(Tensor()))});
+    context->saved_data["activation"] = static_cast<std::int64_t>(activation);
+    Weight::save(context, "weight", *call);
+    context->saved_data["dtype"] = x.scalar_type();
+    context->saved_data["has_bias"] = call->has_bias();
+    context->saved_data["has_residual"] = residual && residual->defined();
+    return adopt_result(context, *result);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    variable_list result(kArguments);
+    if (!grads[0].defined()) return result;
+    const variable_list saved = context->get_saved_variables();
+    const Tensor& x = saved[0];
+    const Weight weight(context, "weight", saved[1]);
+    const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
+    const at::ScalarType dtype = context->saved_data["dtype"].toScalarType();
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+
+    Tensor grad = readable_gradient(kBackward, grads[0]);
+    if (activation != Activation::kNone) {
+      const Tensor sums = weight.sums(x, saved[2]);
+      grad = through_activation(activation, grad.to(sums.scalar_type()), sums);
+    }
+    grad = grad.to(dtype);
+
+    if (context->needs_input_grad(0)) result[0] = weight.input_gradient(grad);
+    if (context->needs_input_grad(1)) result[1] = weight_gradient(grad, x);
+    // needs_input_grad counts only the tensors that were given.
+    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
+      result[2] = as_matrix(grad).sum(0);
+    }
+    if (context->saved_data["has_residual"].toBool()) result[3] = grads[0];
+    return result;
+  }
+};
+
+template <class Weight>
+class GatedFunction : public torch::autograd::Function<GatedFunction<Weight>> {
+  static constexpr int kArguments = 5;
+
+ public:
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& gate_weight,
+                        const Tensor& up_weight, const GatedLayer auto* call,
+                        const Tensor* result) {
+    context->save_for_backward({x, gate_weight, up_weight});
+    Weight::save(context, "gate", call->gate());
+    Weight::save(context, "up", call->up());
+    context->saved_data["activation"] = static_cast<std::int64_t>(call->gate().parsed_activation());
+    return adopt_result(context, *result);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    variable_list result(kArguments);
+    if (!grads[0].defined()) return result;
+    const variable_list saved = context->get_saved_variables();
+    const Tensor& x = saved[0];
+    const Weight gate_weight(context, "gate", saved[1]);
+    const Weight up_weight(context, "up", saved[2]);
+    const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+
+    const Tensor gate = gate_weight.sums(x, {});
+    const Tensor grad = readable_gradient(kBackward, grads[0]).to(gate.scalar_type());
+    const Tensor gate_grad =
+        through_activation(activation, grad * up_weight.sums(x, {}), gate).to(x.scalar_type());
+    const Tensor up_grad = (grad * activated(activation, gate)).to(x.scalar_type());
+
+    if (context->needs_input_grad(0)) {
+      result[0] = gate_weight.input_gradient(gate_grad) + up_weight.input_gradient(up_grad);
+    }
+    if (context->needs_input_grad(1)) result[1] = weight_gradient(gate_grad, x);
+    if (context->needs_input_grad(2)) result[2] = weight_gradient(up_grad, x);
+    return result;
+  }
+};
+
+template <class Call>
+bool is_left_to_pytorch(const Call& call) {
+  if (!needs_pytorchs_operators(call)) return false;
+  call.check();
+  TORCH_CHECK(!call.batch_invariant && !call.plan, Call::kName,
+              ": forward-mode and torch.func derivatives run on PyTorch's kernels, so they take "
+              "neither batch_invariant=True nor a plan");
+  return true;
+}
+
+template <OneLayer Call>
+Tensor stand_in_for(const Call& call) {
+  return stand_in_result(call, call.result_shape(), call.x.options().dtype(call.result_dtype()));
+}
+
+template <class Weight, OneLayer Call>
+Tensor record(const Call& call, const Tensor& result) {
+  return LinearFunction<Weight>::apply(call.x, call.weight, call.bias, call.residual, &call,
+                                       &result);
+}
+
+template <class Weight, GatedLayer Call>
+Tensor record(const Call& call, const Tensor& result) {
+  return GatedFunction<Weight>::apply(call.x, call.gate_weight, call.up_weight, &call, &result);
+}
+
+// `layer` has the result's shape and dtype.
+template <class Weight, class Call>
+Tensor computed_with_history(const Call& call, const OneLayer auto& layer) {
+  if (!saves_before_computing()) return record<Weight>(call, dispatch_below_autograd(call));
+  call.check();
+  const Tensor stand_in = record<Weight>(call, stand_in_for(layer));
+  return with_history_of(stand_in, dispatch_below_autograd(call));
+}
+
+template <class Weight, OneLayer Call>
+Tensor rounded_by_pytorch(const Call& call) {
+  return Weight::by_pytorch(call, /*is_factor=*/false).to(call.result_dtype());
+}
+
+template <class Weight, OneLayer Call>
+Tensor linear_autograd(const Call& call) {
+  if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
+  if (is_left_to_pytorch(call)) return rounded_by_pytorch<Weight>(call);
+  return computed_with_history<Weight>(call, call);
+}
+
+template <class Weight, GatedLayer Call>
+Tensor gated_autograd(const Call& call) {
+  if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
+  if (!is_left_to_pytorch(call)) return computed_with_history<Weight>(call, call.gate());
+  const Tensor gate = Weight::by_pytorch(call.gate(), /*is_factor=*/true);
+  return (gate * Weight::by_pytorch(call.up(), /*is_factor=*/true)).to(call.x.scalar_type());
+}
+
+template <class Weight, Siblings Call>
+std::vector<Tensor> multi_autograd(const Call& call) {
+  if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
+  if (is_left_to_pytorch(call)) {
+    return map_layers(call, [](const auto& layer) { return rounded_by_pytorch<Weight>(layer); });
+  }
+  if (!saves_before_computing()) {
+    std::vector<Tensor> results = dispatch_below_autograd(call);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      results[i] = record<Weight>(call.layer(i), results[i]);
+    }
+    return results;
+  }
+  call.check();
+  const std::vector<Tensor> stand_ins = map_layers(
+      call, [](const auto& layer) { return record<Weight>(layer, stand_in_for(layer)); });
+  std::vector<Tensor> results = dispatch_below_autograd(call);
+  std::ranges::transform(stand_ins, results, results.begin(), with_history_of);
+  return results;
+}
+
+template <class Weight, OneLayer Single, GatedLayer Gated, Siblings Multi>
+void implement_autograd(torch::Library& library) {
+  implement<Single, linear_autograd<Weight, Single>, dispatch_out_undifferentiated<Single>>(
+      library);
+  implement<Gated, gated_autograd<Weight, Gated>>(library);
+  implement<Multi, multi_autograd<Weight, Multi>>(library);
+}
+
+}  // namespace torch_ops::ops::linear

@@ -1,0 +1,42 @@
+// The 8 ints that say what a packed weight's bytes mean:
+//
+//   layout version, N, K, WeightEncoding, GroupScale, has_zero_points, group_size, too_wide
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "ops/binding/argument_checks.h"
+#include "torch_ops/core/gemm/packed_layout.h"
+
+namespace torch_ops::ops::linear {
+
+inline constexpr std::size_t kFormatInts = 8;
+
+// Raises unless `count` weights have a format each.
+void check_format_count(const char* op, at::IntArrayRef formats, std::size_t count);
+
+// Raises unless it is a format that this release knows, and the tensor has the bytes for it.
+void check_packed_weight(const char* op, ArgumentName name, const Tensor& weight,
+                         at::IntArrayRef format);
+
+// Of formats that lie end to end. It and those below take what has been checked.
+inline at::IntArrayRef format_at(at::IntArrayRef formats, std::size_t index) {
+  return {formats.data() + index * kFormatInts, kFormatInts};
+}
+
+inline packed::Layout layout_of(at::IntArrayRef format) {
+  return {.format = {.encoding = static_cast<WeightEncoding>(format[3]),
+                     .group_scale = static_cast<GroupScale>(format[4]),
+                     .has_zero_points = format[5] != 0,
+                     .group_size = static_cast<int>(format[6])},
+          .n = format[1],
+          .k = format[2]};
+}
+
+// Whether a row's scales lie too far apart for this 16-bit type to hold all its weights at once.
+inline bool is_too_wide(at::IntArrayRef format, at::ScalarType dtype) {
+  return (dtype == at::kHalf && (format[7] & 1) != 0) ||
+         (dtype == at::kBFloat16 && (format[7] & 2) != 0);
+}
+
+}  // namespace torch_ops::ops::linear
