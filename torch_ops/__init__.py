@@ -9,10 +9,12 @@ from torch_ops import _integration, cuda, jit, nn, numpy, sparse, tuning  # noqa
 from torch_ops._blas1 import dot, saxpy, saxpy_, scale, scale_
 from torch_ops._gemm import gemm
 from torch_ops._linear import FixedGemm, gated_linear, gemm_n6144_k4096, linear, linear_multi
+from torch_ops.packing import PackedWeight, pack
 
 # Without numpy, which a star import would put in NumPy's place.
 __all__ = [
     "FixedGemm",
+    "PackedWeight",
     "cuda",
     "dot",
     "gated_linear",
@@ -22,6 +24,7 @@ __all__ = [
     "linear",
     "linear_multi",
     "nn",
+    "pack",
     "saxpy",
     "saxpy_",
     "scale",

@@ -1,28 +1,20 @@
 """The linear layer and its fused forms."""
 
-import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
+from torch_ops._activations import TORCH_ACTIVATIONS as TORCH_ACTIVATIONS
+from torch_ops._activations import Activation as Activation
+from torch_ops._activations import check_is_a_name
 from torch_ops._numbers import check_out_dtype
 from torch_ops._ops import try_gated_linear, try_linear, try_linear_multi, try_linear_out
-
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
-
-TORCH_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda sums: sums,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
+from torch_ops.packing import PackedWeight
+from torch_ops.packing import _products as packed
 
 
 def linear(
@@ -36,12 +28,13 @@ def linear(
     batch_invariant: bool = False,
     plan: str | None = None,
     out: Tensor | None = None,
+    quantize_x: bool = False,
 ) -> Tensor:
     """``activation(x @ weight.T + bias) + residual``, computed in fp32 or wider and rounded once.
 
     Args:
         x: ``[..., K]`` in float16, bfloat16, float32 or float64, with any strides.
-        weight: ``[N, K]``, as in ``nn.Linear``, with x's dtype.
+        weight: ``[N, K]``, as in ``nn.Linear``, with x's dtype. It may be a ``PackedWeight``.
         bias: ``[N]``, with x's dtype.
         activation: Applied after the bias.
         residual: Added last. It has the result's shape and dtype.
@@ -50,17 +43,23 @@ def linear(
             Raises where that cannot be kept.
         plan: A name from ``tuning.plans``, in place of the planner's choice.
         out: Receives the result and is returned. It may share memory with the inputs.
+        quantize_x: Round each row of x to FP8 too, which changes the result. For fp8 weights only.
     """
     arguments = (x, weight, bias, activation, residual, out_dtype, batch_invariant, plan)
     if out is not None:
-        if is_dynamo_compiling() or try_linear_out(out, *arguments) is None:
-            _check_is_a_name("linear", activation)
+        if quantize_x or is_dynamo_compiling() or try_linear_out(out, *arguments) is None:
+            if quantize_x or isinstance(weight, PackedWeight):
+                packed.linear_out(out, *arguments, quantize_x)
+                return out
+            check_is_a_name("linear", activation)
             check_out_dtype("linear", out_dtype)
             torch.ops.torch_ops.linear_out.default(out, *arguments)
         return out
-    result = None if is_dynamo_compiling() else try_linear(*arguments)
+    result = None if quantize_x or is_dynamo_compiling() else try_linear(*arguments)
     if result is None:
-        _check_is_a_name("linear", activation)
+        if quantize_x or isinstance(weight, PackedWeight):
+            return packed.linear(*arguments, quantize_x)
+        check_is_a_name("linear", activation)
         check_out_dtype("linear", out_dtype)
         result = torch.ops.torch_ops.linear.default(*arguments)
     return result
@@ -74,6 +73,7 @@ def gated_linear(
     activation: Activation | None = "silu",
     batch_invariant: bool = False,
     plan: str | None = None,
+    quantize_x: bool = False,
 ) -> Tensor:
     """``activation(x @ gate_weight.T) * (x @ up_weight.T)``, fused and rounded once.
 
@@ -81,9 +81,12 @@ def gated_linear(
     both ``[N, K]``, and the other arguments are ``linear``'s.
     """
     arguments = (x, gate_weight, up_weight, activation, batch_invariant, plan)
-    result = None if is_dynamo_compiling() else try_gated_linear(*arguments)
+    result = None if quantize_x or is_dynamo_compiling() else try_gated_linear(*arguments)
     if result is None:
-        _check_is_a_name("gated_linear", activation)
+        is_packed = isinstance(gate_weight, PackedWeight) or isinstance(up_weight, PackedWeight)
+        if quantize_x or is_packed:
+            return packed.gated_linear(*arguments, quantize_x)
+        check_is_a_name("gated_linear", activation)
         result = torch.ops.torch_ops.gated_linear.default(*arguments)
     return result
 
@@ -95,35 +98,27 @@ def linear_multi(
     *,
     batch_invariant: bool = False,
     plan: str | None = None,
+    quantize_x: bool = False,
 ) -> list[Tensor]:
     """``[linear(x, weight, bias) for each weight and bias]``, fused up to four at a time.
 
-    The weights may differ in N. Each result is a contiguous tensor of its own.
+    The weights may differ in N and in format. Each result is a contiguous tensor of its own.
     """
     arguments = (x, weights, () if biases is None else biases, batch_invariant, plan)
-    results = None if is_dynamo_compiling() else try_linear_multi(*arguments)
+    results = None if quantize_x or is_dynamo_compiling() else try_linear_multi(*arguments)
     if results is not None:
         return results
     for name, value in (("weights", weights), ("biases", biases)):
         if isinstance(value, Tensor):  # It would be taken apart into its rows.
             raise RuntimeError(f"linear_multi: expected a sequence as {name}, got one tensor")
     weights = [*weights]
+    if quantize_x or PackedWeight in [type(weight) for weight in weights]:
+        return packed.linear_multi(x, weights, *arguments[2:], quantize_x)
     biases = [*arguments[2]] or [None] * len(weights)  # AOTInductor turns an empty list into None.
     if is_tracing():  # TorchScript's tracer cannot record a list of optional tensors.
         layers = zip(weights, biases, strict=True)
         return [linear(x, *layer, batch_invariant=batch_invariant, plan=plan) for layer in layers]
     return [*torch.ops.torch_ops.linear_multi.default(x, weights, biases, batch_invariant, plan)]
-
-
-def _check_is_a_name(op: str, activation: object) -> None:
-    """The op checks the name itself, but for a function it could only print its schema."""
-    if activation is not None and not isinstance(activation, str):
-        names = ", ".join(repr(name) for name in TORCH_ACTIVATIONS if name)
-        got = getattr(activation, "__name__", None) or repr(activation)
-        raise RuntimeError(
-            f"{op}: expected a name ({names}) or None as argument 'activation', "
-            f"got the {type(activation).__name__} {got}"
-        )
 
 
 class FixedGemm:

@@ -1,0 +1,249 @@
+"""What PyTorch's own functions do with a packed weight, but for sharding it."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_ops.packing import _products
+from torch_ops.packing._chunks import has_values
+from torch_ops.packing._contents import Contents, Plain
+from torch_ops.packing._rounding import round_to_codes
+from torch_ops.packing._weight import PackedWeight, check_dtype, implements, overrides, refusal
+
+aten = torch.ops.aten
+
+
+# Aliases.
+
+
+def view_of(weight: Tensor, contents: Contents, is_transposed: bool) -> PackedWeight:
+    # Autograd gives a view its base's version counter, which an inference tensor cannot take.
+    with torch.inference_mode(weight.is_inference()):
+        return PackedWeight(contents, is_transposed)
+
+
+@implements(aten.detach.default, aten.alias.default)
+def alias(weight: PackedWeight) -> PackedWeight:
+    return view_of(weight, weight._contents, weight._is_transposed)
+
+
+@implements(aten.permute.default)
+def _permute(weight: PackedWeight, dims: list[int]) -> PackedWeight:
+    *stack, rows, columns = (dim % weight.dim() for dim in dims)
+    if [*stack, *sorted((rows, columns))] != [*range(weight.dim())]:
+        raise refusal(f"the order of dimensions {dims}")
+    return view_of(weight, weight._contents, weight._is_transposed != (rows > columns))
+
+
+@implements(aten.transpose.int)
+def transpose(weight: PackedWeight, first: int = -2, second: int = -1) -> PackedWeight:
+    dims = [*range(weight.dim())]
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permute(weight, dims)
+
+
+@implements(aten.t.default)
+def _t(weight: PackedWeight) -> PackedWeight:
+    if weight.dim() != 2:
+        raise RuntimeError(f"t() expects a tensor with 2 dimensions, got {[*weight.shape]}")
+    return transpose(weight)
+
+
+@implements(aten.view.default, aten._unsafe_view.default)
+def _view(weight: PackedWeight, shape: list[int]) -> PackedWeight:
+    if torch.empty(weight.shape, device="meta").view(shape).shape != weight.shape:
+        raise refusal(f"a change of shape from {[*weight.shape]} to {shape}")
+    return alias(weight)
+
+
+@overrides(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(weight: PackedWeight, value: Tensor) -> None:
+    if not isinstance(value, PackedWeight):
+        raise refusal("a dense tensor as its .data (copy_ would pack that)")
+    with torch._C.DisableTorchFunctionSubclass():
+        weight.data = value
+    weight._contents, weight._is_transposed = value._contents, value._is_transposed
+
+
+# Copies.
+
+
+@implements(aten.clone.default)
+def _clone(weight: PackedWeight, memory_format: torch.memory_format | None = None) -> Tensor:
+    return _to_copy(weight, memory_format=memory_format)
+
+
+@implements(aten._to_copy.default)
+def _to_copy(weight: PackedWeight, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    _check_options(weight, dtype, options)
+    data = aten._to_copy.default(weight._data, **options)
+    return PackedWeight(weight._contents.with_data(data, dtype), weight._is_transposed)
+
+
+@implements(aten.empty_like.default)
+def _empty_like(weight: PackedWeight, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    _check_options(weight, dtype, options)
+    data = torch.zeros_like(weight._data, **options)  # Not all bytes make a valid weight.
+    return PackedWeight(weight._contents.with_data(data, dtype), weight._is_transposed)
+
+
+def _check_options(weight: PackedWeight, dtype: torch.dtype | None, options: Any) -> None:
+    check_dtype("PackedWeight.to", weight.format, dtype or weight.dtype)
+    if weight._is_transposed and options.get("memory_format") == torch.contiguous_format:
+        raise refusal("a contiguous copy of its transpose")
+
+
+@implements(aten._pin_memory.default)
+def _pin_memory(weight: PackedWeight, device: object = None) -> Tensor:
+    contents = weight._contents.with_data(weight._data.pin_memory())
+    return PackedWeight(contents, weight._is_transposed)
+
+
+@implements(aten.is_pinned.default)
+def _is_pinned(weight: PackedWeight, device: object = None) -> bool:
+    return weight._data.is_pinned()
+
+
+@implements(aten.record_stream.default)
+def _record_stream(weight: PackedWeight, stream: torch.Stream) -> None:
+    weight._data.record_stream(stream)
+
+
+@overrides(Tensor.share_memory_)
+def _share_memory(weight: PackedWeight) -> Tensor:
+    weight._data.share_memory_()
+    return weight
+
+
+@overrides(Tensor.is_shared)
+def _is_shared(weight: PackedWeight) -> bool:
+    return bool(weight._data.is_shared())
+
+
+@implements(aten.copy_.default)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(target, PackedWeight):
+        assert isinstance(source, PackedWeight)
+        return target.copy_(source.unpack(), non_blocking)
+    contents = target._contents
+    if contents.source is not None and contents.source() is not None:
+        raise RuntimeError(
+            "PackedWeight.copy_: a shard is a copy, so the weight that it came from would not "
+            "change. Copy into that whole weight, or into the shard's .clone()."
+        )
+    if isinstance(source, PackedWeight) and source.shape != target.shape:
+        raise RuntimeError(
+            f"PackedWeight.copy_: expected a source of shape {[*target.shape]}, "
+            f"got {[*source.shape]}"
+        )
+    new = _fitted(target, source)
+    if new.layout == contents.layout:
+        contents.data.copy_(new.data, non_blocking)
+        torch.autograd.graph.increment_version(contents.data)  # A backward pass may have saved it.
+        contents.scheme = new.scheme
+        return target
+    if contents.data.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("PackedWeight.copy_: cannot change the layout in a CUDA graph")
+    if has_values(contents.data):
+        warnings.warn(
+            f"PackedWeight.copy_: the new values do not fit the layout of {target!r}, so it moves "
+            "to new memory. CUDA graphs that captured it are stale, and must be captured again.",
+            stacklevel=2,
+        )
+    with torch.inference_mode(contents.data.is_inference()):
+        contents.replace(new.data.to(contents.data.device, copy=True), new.layout, new.scheme)
+    return target
+
+
+def _fitted(target: PackedWeight, source: Tensor) -> Contents:
+    """The source's values, in the target's layout if that can hold them.
+
+    A packed source keeps its format, so that nothing is rounded twice.
+    """
+    old, device = target._contents, target.device
+    plain: Plain
+    if isinstance(source, PackedWeight) and source._is_transposed == target._is_transposed:
+        check_dtype("PackedWeight.copy_", source.format, old.dtype)
+        if source._contents.layout == old.layout:
+            return source._contents
+        plain = source._contents.with_data(source._data.to(device)).decode()
+    else:
+        values = source.unpack() if isinstance(source, PackedWeight) else source.detach()
+        values = values.to(device, old.dtype).expand(target.shape)
+        plain = _rounded_like(old, values.mT if target._is_transposed else values)
+    if old.layout is None and isinstance(plain, Tensor):
+        return old.with_data(plain)
+    return Contents.encode(plain, old.dtype, like=old.layout)
+
+
+def _rounded_like(old: Contents, values: Tensor) -> Plain:
+    op, scheme = "PackedWeight.copy_", old.scheme
+    if scheme.format != "lossless":
+        values = values.float() if values.dtype == torch.float64 else values
+        group = (scheme.group_rows, scheme.group_columns)
+        return round_to_codes(op, values, scheme.format, group, not scheme.has_zero_points)
+    narrow = values.bfloat16()
+    is_checked = values.dtype != torch.bfloat16 and has_values(values)
+    if is_checked and not ((narrow == values) | values.isnan()).all():
+        raise ValueError(f"{op}: expected values that bfloat16 holds for lossless, got finer ones")
+    return narrow
+
+
+# Reading.
+
+
+@implements(aten.equal.default)
+def _equal(first: Tensor, second: Tensor) -> bool:
+    dense = [each.unpack() if isinstance(each, PackedWeight) else each for each in (first, second)]
+    return torch.equal(*dense)
+
+
+# Products.
+
+
+def _operator(name: str) -> tuple[object, object]:
+    packet = getattr(torch.ops.torch_ops, name)
+    return packet, packet.default
+
+
+for _name in ("linear", "linear_out", "gated_linear", "linear_multi"):
+    overrides(*_operator(_name))(implements(*_operator(_name))(getattr(_products, _name)))
+
+
+@overrides(F.linear)
+@implements(aten.linear.default)
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _products.linear(input, weight, bias)
+
+
+@overrides(torch.matmul, Tensor.matmul, Tensor.__matmul__)
+@implements(aten.matmul.default)
+def _matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    if isinstance(other, PackedWeight):
+        result = _products.linear(input, other.mT)
+    elif other.dim() == 1:
+        result = _products.linear(other, input)
+    else:
+        result = _products.linear(other.mT, input).mT.contiguous()
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+@overrides(torch.mm, Tensor.mm)
+@implements(aten.mm.default)
+def _mm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+    if input.dim() != 2 or mat2.dim() != 2:
+        raise RuntimeError(f"mm: expected matrices, got {[*input.shape]} and {[*mat2.shape]}")
+    return _matmul(input, mat2, out=out)
+
+
+@overrides(torch.addmm, Tensor.addmm)
+@implements(aten.addmm.default)
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    is_layer = isinstance(mat2, PackedWeight) and mat1.dim() == 2 and input.shape == mat2.shape[1:]
+    if is_layer and alpha == beta == 1:
+        return _products.linear(mat1, mat2.mT, input)
+    product = _mm(mat1, mat2) * alpha
+    return product if beta == 0 else product.add_(input, alpha=beta)

@@ -1,0 +1,242 @@
+"""The linear ops for packed weights, alone or beside dense ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torch_ops import _ops
+from torch_ops._activations import check_is_a_name
+from torch_ops._numbers import check_out_dtype
+from torch_ops.packing._chunks import CHUNK_ELEMENTS, STRIP_ROWS
+from torch_ops.packing._contents import unpack
+from torch_ops.packing._layout import take_strips
+from torch_ops.packing._weight import PackedWeight, refusal
+
+_operators = torch.ops.torch_ops
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+    plan: str | None = None,
+    quantize_x: bool = False,
+) -> Tensor:
+    options = (bias, activation, residual, out_dtype, batch_invariant, plan, quantize_x)
+    result: Tensor | None
+    if not is_dynamo_compiling() and type(weight) is PackedWeight and type(x) is Tensor:
+        contents = weight._contents
+        if x.dtype is contents.dtype and not weight._is_transposed:
+            result = _ops.try_packed_linear(x, contents.data, contents.operator_format, *options)
+            if result is not None:
+                return result
+
+    check_is_a_name("linear", activation)
+    check_out_dtype("linear", out_dtype)
+    _check_are_dense("linear", x, bias, residual)
+    if isinstance(weight, PackedWeight) and weight._is_transposed:
+        if activation or residual is not None or out_dtype or batch_invariant or plan or quantize_x:
+            raise refusal("linear's options on its transpose")
+        return _times_matrix(x, weight, bias)
+    data, layout = _operand("linear", "weight", x, weight, quantize_x)
+    if layout is None:
+        result = _operators.linear.default(x, data, *options[:-1])
+    else:
+        result = _operators.packed_linear.default(x, data, layout, *options)
+    assert result is not None
+    return result
+
+
+def linear_out(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+    plan: str | None = None,
+    quantize_x: bool = False,
+) -> None:
+    options = (bias, activation, residual, out_dtype, batch_invariant, plan, quantize_x)
+    if not is_dynamo_compiling() and (ready := _ready(x, weight)):
+        if _ops.try_packed_linear_out(out, x, *ready, *options) is not None:
+            return
+
+    check_is_a_name("linear", activation)
+    check_out_dtype("linear", out_dtype)
+    _check_are_dense("linear", out, x, bias, residual)
+    data, layout = _operand("linear", "weight", x, weight, quantize_x, follows_autocast=False)
+    if layout is None:
+        _operators.linear_out.default(out, x, data, *options[:-1])
+    else:
+        _operators.packed_linear_out.default(out, x, data, layout, *options)
+
+
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    activation: str | None = "silu",
+    batch_invariant: bool = False,
+    plan: str | None = None,
+    quantize_x: bool = False,
+) -> Tensor:
+    options = (activation, batch_invariant, plan, quantize_x)
+    result: Tensor | None
+    if not is_dynamo_compiling() and (a := _ready(x, gate_weight)) and (b := _ready(x, up_weight)):
+        result = _ops.try_packed_gated_linear(x, a[0], b[0], a[1] + b[1], *options)
+        if result is not None:
+            return result
+
+    check_is_a_name("gated_linear", activation)
+    _check_are_dense("gated_linear", x)
+    gate, gate_layout = _operand("gated_linear", "gate_weight", x, gate_weight, quantize_x)
+    up, up_layout = _operand("gated_linear", "up_weight", x, up_weight, quantize_x)
+    if gate_layout is not None and up_layout is not None:
+        layouts = [*gate_layout, *up_layout]
+        result = _operators.packed_gated_linear.default(x, gate, up, layouts, *options)
+    elif gate_layout is None and up_layout is None:
+        result = _operators.gated_linear.default(x, gate, up, *options[:-1])
+    else:
+        if gate_weight.shape != up_weight.shape:
+            raise RuntimeError(
+                f"gated_linear: expected up_weight of gate_weight's shape {[*gate_weight.shape]}, "
+                f"got {[*up_weight.shape]}"
+            )
+        wide = torch.promote_types(x.dtype, torch.float32)
+        gates = linear(x, gate_weight, None, activation, None, wide, batch_invariant, plan)
+        ups = linear(x, up_weight, None, None, None, wide, batch_invariant, plan)
+        result = (gates * ups).to(_autocast_dtype(x) or x.dtype)
+    assert result is not None
+    return result
+
+
+def linear_multi(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    batch_invariant: bool = False,
+    plan: str | None = None,
+    quantize_x: bool = False,
+) -> list[Tensor]:
+    options = (batch_invariant, plan, quantize_x)
+    if not is_dynamo_compiling():
+        datas, layouts = [], ()
+        for weight in weights:
+            if not (ready := _ready(x, weight)):
+                break
+            datas.append(ready[0])
+            layouts += ready[1]
+        else:
+            results = _ops.try_packed_linear_multi(x, datas, layouts, biases, *options)
+            if results is not None:
+                return results
+
+    biases = [*biases] or [None] * len(weights)
+    if len(biases) != len(weights):
+        raise RuntimeError(
+            f"linear_multi: expected a bias or None for each of {len(weights)} weights, "
+            f"got {len(biases)}"
+        )
+    _check_are_dense("linear_multi", x, *biases)
+    if torch.jit.is_tracing():  # TorchScript's tracer cannot record a list of optional tensors.
+        layers = zip(weights, biases, strict=True)
+        return [linear(x, *layer, None, None, None, *options) for layer in layers]
+    packed: list[tuple[int, Tensor]] = []
+    dense: list[tuple[int, Tensor]] = []
+    formats: list[int] = []
+    for index, weight in enumerate(weights):
+        data, layout = _operand("linear_multi", f"weights[{index}]", x, weight, quantize_x)
+        (dense if layout is None else packed).append((index, data))
+        formats += layout or ()
+
+    by_index: dict[int, Tensor] = {}
+    if packed:
+        indices, datas = [each[0] for each in packed], [each[1] for each in packed]
+        own = [biases[index] for index in indices]
+        results = _operators.packed_linear_multi.default(x, datas, formats, own, *options)
+        by_index.update(zip(indices, results, strict=True))
+    if dense:
+        indices, datas = [each[0] for each in dense], [each[1] for each in dense]
+        own = [biases[index] for index in indices]
+        results = _operators.linear_multi.default(x, datas, own, *options[:-1])
+        by_index.update(zip(indices, results, strict=True))
+    return [by_index[index] for index in range(len(weights))]
+
+
+def _ready(x: Tensor, weight: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
+    """The operators' weight and format, if nothing is left for Python to check."""
+    if type(weight) is PackedWeight and type(x) is Tensor and not weight._is_transposed:
+        contents = weight._contents
+        if x.dtype is contents.dtype and contents.operator_format:
+            return contents.data, contents.operator_format
+    return None
+
+
+def _operand(
+    op: str, name: str, x: Tensor, weight: Tensor, quantize_x: bool, follows_autocast: bool = True
+) -> tuple[Tensor, Any]:
+    """A packed operator's weight and format, or a dense one's weight and None."""
+    if quantize_x and not (isinstance(weight, PackedWeight) and weight.format == "fp8"):
+        got = f"a packed {weight.format}" if isinstance(weight, PackedWeight) else "a dense"
+        raise RuntimeError(f"{op}: expected an fp8 {name} for quantize_x=True, got {got} one")
+    if not isinstance(weight, PackedWeight):
+        return weight, None
+    if weight._is_transposed:
+        raise refusal(f"its transpose as {op}'s {name}")
+    _check_agree(op, name, x, weight, follows_autocast)
+    if weight._layout is None:
+        return weight._data.to(weight.dtype), None
+    return weight._data, weight._layout
+
+
+def _check_agree(op: str, name: str, x: Tensor, weight: Tensor, follows_autocast: bool) -> None:
+    if weight.dim() != 2:
+        raise RuntimeError(f"{op}: expected {name} of shape [N, K], got {[*weight.shape]}")
+    if not isinstance(x, Tensor):
+        raise RuntimeError(f"{op}: expected a tensor as x, got {type(x).__name__}")
+    is_cast = follows_autocast and _autocast_dtype(x) and weight.dtype != torch.float64
+    if weight.dtype != x.dtype and not is_cast:
+        raise RuntimeError(f"{op}: expected {name} in x's dtype {x.dtype}, got {weight.dtype}")
+
+
+def _check_are_dense(op: str, *tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, PackedWeight):
+            raise refusal(f"being anything but a weight in {op}")
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    is_cast = kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else None
+
+
+def _times_matrix(x: Tensor, transpose: PackedWeight, bias: Tensor | None) -> Tensor:
+    """`x @ weight + bias`, a slice at a time. DTensor's backward pass asks for it."""
+    _check_agree("linear", "weight", x, transpose, follows_autocast=True)
+    k, n = transpose.shape
+    if x.shape[-1:] != (n,):
+        raise RuntimeError(f"linear: expected x of shape [..., {n}], got {[*x.shape]}")
+    data, layout = transpose._data, transpose._contents.layout
+    if layout is None or n == 0:
+        return linear(x, transpose.unpack(), bias)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    step = max(CHUNK_ELEMENTS // (STRIP_ROWS * max(k, 1)), 1)
+    sums = None
+    for first in range(0, layout.strips, step):
+        strips = torch.arange(first, min(first + step, layout.strips), device=data.device)
+        part = x[..., first * STRIP_ROWS : (first + step) * STRIP_ROWS]
+        rows = unpack(*take_strips(data, layout, strips), transpose.dtype)[: part.shape[-1]]
+        sums = linear(part, rows.t(), None if first else bias, None, sums, wide)
+    assert sums is not None
+    return sums.to(_autocast_dtype(x) or x.dtype)
