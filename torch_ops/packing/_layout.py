@@ -1,6 +1,7 @@
 """The sections of a packed weight's bytes. core/gemm/packed_layout.h is the specification."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,14 @@ class Layout(NamedTuple):
     group_size: int = 0
     too_wide: int = 0  # Bit 0 for float16 x and bit 1 for bfloat16 x: see _lossy._too_wide.
     escape_capacity: int = 0
+
+    @staticmethod
+    def of_operands(data: Tensor, format: Sequence[int]) -> "Layout":
+        _, n, k, encoding, group_scale, has_zero_points, group_size, too_wide = format
+        kinds = (_ENCODINGS[encoding], _GROUP_SCALES[group_scale])
+        layout = Layout(n, k, *kinds, bool(has_zero_points), group_size, too_wide)
+        tables = max(layout.strips * layout.spans, 1)
+        return layout._replace(escape_capacity=(len(data) - layout.nbytes) // (4 * tables))
 
     @property
     def operator_format(self) -> tuple[int, ...]:
@@ -92,15 +101,6 @@ class Layout(NamedTuple):
         rows_offset = groups_offset + _aligned(math.prod(groups))
         escapes_offset = rows_offset + math.prod(rows)
         return [(0, codes), (groups_offset, groups), (rows_offset, rows), (escapes_offset, escapes)]
-
-
-def take_strips(data: Tensor, layout: Layout, strips: Tensor) -> tuple[Tensor, Layout]:
-    """A matrix made of these strips of another. Nothing in it depends on the values."""
-    smaller = layout._replace(n=STRIP_ROWS * len(strips))
-    taken = smaller.allocate((), data.device)
-    for target, source in zip(smaller.sections(taken), layout.sections(data), strict=True):
-        target.copy_(source.index_select(-2, strips))
-    return taken, smaller
 
 
 def power_of_two(exponents: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ops.packing import _products
-from torch_ops.packing._chunks import has_values
+from torch_ops.packing._chunks import has_values, is_traced
 from torch_ops.packing._contents import Contents, Plain
 from torch_ops.packing._rounding import round_to_codes
 from torch_ops.packing._weight import PackedWeight, check_dtype, implements, overrides, refusal
@@ -79,8 +79,13 @@ def _clone(weight: PackedWeight, memory_format: torch.memory_format | None = Non
 @implements(aten._to_copy.default)
 def _to_copy(weight: PackedWeight, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     _check_options(weight, dtype, options)
-    data = aten._to_copy.default(weight._data, **options)
-    return PackedWeight(weight._contents.with_data(data, dtype), weight._is_transposed)
+    contents = weight._contents
+    # The Hopper kernel takes 16-bit scales only in x's own dtype.
+    scale_dtype = contents.layout and contents.layout.group_scale
+    if {dtype, scale_dtype} == {torch.float16, torch.bfloat16} and not is_traced(contents.data):
+        contents = Contents.encode(contents.decode(), dtype or weight.dtype)
+    contents = contents.with_data(aten._to_copy.default(contents.data, **options), dtype)
+    return PackedWeight(contents, weight._is_transposed)
 
 
 @implements(aten.empty_like.default)

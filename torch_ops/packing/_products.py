@@ -10,9 +10,6 @@ from torch.compiler import is_dynamo_compiling
 from torch_ops import _ops
 from torch_ops._activations import check_is_a_name
 from torch_ops._numbers import check_out_dtype
-from torch_ops.packing._chunks import CHUNK_ELEMENTS, STRIP_ROWS
-from torch_ops.packing._contents import unpack
-from torch_ops.packing._layout import take_strips
 from torch_ops.packing._weight import PackedWeight, refusal
 
 _operators = torch.ops.torch_ops
@@ -31,12 +28,10 @@ def linear(
 ) -> Tensor:
     options = (bias, activation, residual, out_dtype, batch_invariant, plan, quantize_x)
     result: Tensor | None
-    if not is_dynamo_compiling() and type(weight) is PackedWeight and type(x) is Tensor:
-        contents = weight._contents
-        if x.dtype is contents.dtype and not weight._is_transposed:
-            result = _ops.try_packed_linear(x, contents.data, contents.operator_format, *options)
-            if result is not None:
-                return result
+    if not is_dynamo_compiling() and (ready := _ready(x, weight)):
+        result = _ops.try_packed_linear(x, *ready, *options)
+        if result is not None:
+            return result
 
     check_is_a_name("linear", activation)
     check_out_dtype("linear", out_dtype)
@@ -222,21 +217,10 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def _times_matrix(x: Tensor, transpose: PackedWeight, bias: Tensor | None) -> Tensor:
-    """`x @ weight + bias`, a slice at a time. DTensor's backward pass asks for it."""
+    """`x @ weight + bias`. Backward passes ask for it, where they saw only a matrix product."""
     _check_agree("linear", "weight", x, transpose, follows_autocast=True)
-    k, n = transpose.shape
-    if x.shape[-1:] != (n,):
-        raise RuntimeError(f"linear: expected x of shape [..., {n}], got {[*x.shape]}")
-    data, layout = transpose._data, transpose._contents.layout
-    if layout is None or n == 0:
-        return linear(x, transpose.unpack(), bias)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    step = max(CHUNK_ELEMENTS // (STRIP_ROWS * max(k, 1)), 1)
-    sums = None
-    for first in range(0, layout.strips, step):
-        strips = torch.arange(first, min(first + step, layout.strips), device=data.device)
-        part = x[..., first * STRIP_ROWS : (first + step) * STRIP_ROWS]
-        rows = unpack(*take_strips(data, layout, strips), transpose.dtype)[: part.shape[-1]]
-        sums = linear(part, rows.t(), None if first else bias, None, sums, wide)
-    assert sums is not None
-    return sums.to(_autocast_dtype(x) or x.dtype)
+    if transpose._layout is None:
+        return linear(x, transpose._data.to(transpose.dtype).t(), bias)
+    x = x.to(_autocast_dtype(x) or x.dtype)
+    product: Tensor = _operators._packed_transposed_product(x, transpose._data, transpose._layout)
+    return product if bias is None else product + bias.to(product.dtype)
