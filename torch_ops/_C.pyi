@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,28 @@ class DeviceDescription:
     resident_clusters: list[int]
     sm90_obstacle: str
 
+class WeightEncoding:
+    __members__: ClassVar[dict[str, WeightEncoding]]
+
+class GroupScale:
+    __members__: ClassVar[dict[str, GroupScale]]
+    name: str
+    def __init__(self, value: int, /) -> None: ...
+
+class WeightFormat:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(
+        self,
+        encoding: WeightEncoding,
+        group_scale: GroupScale,
+        has_zero_points: bool,
+        group_size: int,
+        /,
+    ) -> None: ...
+    def is_packed(self) -> bool: ...
+
 class TunedPlan:
     def __init__(
         self,
@@ -41,6 +63,7 @@ class TunedPlan:
         m_min: int,
         m_max: int,
         plan: str,
+        weight_format: WeightFormat,
         /,
     ) -> None: ...
 

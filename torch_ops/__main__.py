@@ -4,6 +4,7 @@ import argparse
 import platform
 import re
 import sys
+from typing import get_args
 
 import torch
 
@@ -11,6 +12,7 @@ import torch_ops
 import torch_ops._build_info as build
 from torch_ops import _C, _ops
 from torch_ops._cache_directory import cache_directory
+from torch_ops.packing._scheme import Format
 from torch_ops.tuning._cache import Gpu, active_entries, expired_entries
 from torch_ops.tuning._tuner import tunable_dtype
 
@@ -92,17 +94,26 @@ def main() -> None:
     tune.add_argument(
         "--m", nargs="+", action="extend", type=int, help="batch sizes (default: all up to 8192)"
     )
+    tune.add_argument("--format", choices=get_args(Format), help="for packed weights")
+    tune.add_argument("--group-size", type=int, help="as in pack")
+    tune.add_argument("--zero-points", action="store_true", help="pack's symmetric=False")
     arguments = parser.parse_args(with_shapes_first(sys.argv[1:]))
     if arguments.command == "info":
         print_info()
         return
     try:
-        dtypes = dict.fromkeys(map(tunable_dtype, arguments.dtype or ["bfloat16", "float16"]))
+        usual = ["bfloat16"] if arguments.format == "lossless" else ["bfloat16", "float16"]
+        dtypes = dict.fromkeys(map(tunable_dtype, arguments.dtype or usual))
         entries = [
             entry
             for dtype in dtypes
             for entry in torch_ops.tuning.tune(
-                arguments.shapes, dtype=dtype, batch_sizes=arguments.m
+                arguments.shapes,
+                dtype=dtype,
+                batch_sizes=arguments.m,
+                format=arguments.format,
+                group_size=arguments.group_size,
+                symmetric=not arguments.zero_points,
             )
         ]
     except (ValueError, RuntimeError) as error:

@@ -48,10 +48,32 @@ PYBIND11_MODULE(_C, module) {
       .value("float32", DType::kFloat32)
       .value("float64", DType::kFloat64);
 
+  py::enum_<WeightEncoding>(module, "WeightEncoding")
+      .value("dense", WeightEncoding::kDense)
+      .value("lossless", WeightEncoding::kLossless)
+      .value("fp8", WeightEncoding::kFloat8)
+      .value("int8", WeightEncoding::kInt8)
+      .value("int4", WeightEncoding::kInt4)
+      .value("mxfp4", WeightEncoding::kMxFloat4);
+
+  py::enum_<GroupScale>(module, "GroupScale")
+      .value("none", GroupScale::kNone)
+      .value("exponent", GroupScale::kExponent)
+      .value("float16", GroupScale::kFloat16)
+      .value("bfloat16", GroupScale::kBFloat16)
+      .value("float32", GroupScale::kFloat32);
+
+  py::class_<WeightFormat>(module, "WeightFormat")
+      .def(py::init<>())
+      .def(py::init<WeightEncoding, GroupScale, bool, int>())
+      .def("is_packed", &WeightFormat::is_packed);
+
   py::class_<TunedPlan>(module, "TunedPlan")
       .def(py::init([](std::string gpu, int sm_count, DType dtype, std::int64_t n, std::int64_t k,
-                       std::int64_t m_min, std::int64_t m_max, std::string_view plan) {
-        return TunedPlan{std::move(gpu), sm_count, dtype, n, k, m_min, m_max, parse_plan(plan)};
+                       std::int64_t m_min, std::int64_t m_max, std::string_view plan,
+                       WeightFormat weight_format) {
+        return TunedPlan{std::move(gpu), sm_count,         dtype,        n, k, m_min,
+                         m_max,          parse_plan(plan), weight_format};
       }));
 
   bind_numpy_front(module);

@@ -100,7 +100,7 @@ def test_a_dtype_may_be_named(monkeypatch, name, expected):
 def test_the_command_takes_shapes_anywhere(monkeypatch, words, shapes, dtypes, sizes):
     asked = []
 
-    def tune(shapes, dtype, batch_sizes):
+    def tune(shapes, dtype, batch_sizes, **packing):
         asked.append((shapes, dtype, batch_sizes))
         return []
 
@@ -124,7 +124,7 @@ def test_the_command_refuses_before_it_tunes(monkeypatch, capsys, words, message
 class ScriptedStopwatch:
     """Plans take the given times, and the planner would choose the first, or by M if `fickle`."""
 
-    n, k, dtype = 64, 64, torch.float16
+    n, k, dtype, weight_format = 64, 64, torch.float16, None
 
     def __init__(self, times, fickle=False):
         self.times, self.fickle = times, fickle
@@ -238,8 +238,8 @@ def test_right_plans_pass_the_check(any_dtype):
 
 def test_a_models_layers_are_tuned_once_each_in_the_dtype_that_they_will_run_in():
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(4, 8))
-    assert _tuner._layers_of(model, None) == [(8, 4, torch.float32)]
-    assert _tuner._layers_of(model, torch.float16) == [(8, 4, torch.float16)]
+    assert _tuner._layers_of(model, None) == [(8, 4, torch.float32, None)]
+    assert _tuner._layers_of(model, torch.float16) == [(8, 4, torch.float16, None)]
 
 
 def test_the_command_says_when_there_is_no_gpu():

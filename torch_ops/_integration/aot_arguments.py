@@ -5,12 +5,23 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from torch_ops._integration.schema import LINEAR, LINEAR_MULTI, LINEAR_OUT, Op, by_name
+from torch_ops._integration.schema import (
+    LINEAR,
+    LINEAR_MULTI,
+    LINEAR_OUT,
+    PACKED_LINEAR,
+    PACKED_LINEAR_MULTI,
+    PACKED_LINEAR_OUT,
+    Op,
+    by_name,
+)
 
 _ours = torch.ops.torch_ops
 _FLOAT32_FORMS: dict[Op, Op] = {
     LINEAR: _ours._linear_float32.default,
     LINEAR_OUT: _ours._linear_float32_out.default,
+    PACKED_LINEAR: _ours._packed_linear_float32.default,
+    PACKED_LINEAR_OUT: _ours._packed_linear_float32_out.default,
     _ours.dot.default: _ours._dot_float32.default,
 }
 
@@ -19,22 +30,27 @@ def make_arguments_safe(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op != "call_function":
             continue
-        if node.target is LINEAR_MULTI:
-            _spell_out_biases(node)
+        if node.target in (LINEAR_MULTI, PACKED_LINEAR_MULTI):
+            _spell_out_biases(node, node.target)
+        elif node.target is _ours.unpack.default:
+            weight, format, dtype = by_name(node.target, node.args, node.kwargs).values()
+            node.target = _ours._unpack_named.default
+            _replace_arguments(node, (weight, format, str(dtype).removeprefix("torch.")), {})
         elif node.target in _FLOAT32_FORMS:
             arguments = by_name(node.target, node.args, node.kwargs)
             if op := _without_dtype(node.target, arguments):
                 node.target = op
                 _replace_arguments(node, (*arguments.values(),), {})
-        elif node.args[:1] == (LINEAR_OUT,):  # A functional graph holds a writer as an argument.
+        elif node.args[:1] in ((LINEAR_OUT,), (PACKED_LINEAR_OUT,)):
+            # A functional graph holds a writer as an argument.
             arguments = dict(node.kwargs)
-            if op := _without_dtype(LINEAR_OUT, arguments):
+            if op := _without_dtype(node.args[0], arguments):
                 _replace_arguments(node, (op,), arguments)
 
 
-def _spell_out_biases(node: Node) -> None:
+def _spell_out_biases(node: Node, op: Op) -> None:
     """An empty list would arrive as None."""
-    arguments = by_name(LINEAR_MULTI, node.args, node.kwargs)
+    arguments = by_name(op, node.args, node.kwargs)
     if not arguments["biases"]:
         arguments["biases"] = [None] * len(arguments["weights"])
         _replace_arguments(node, (*arguments.values(),), {})

@@ -17,7 +17,18 @@ from torch.utils.checkpoint import (
     _CachingTorchDispatchMode,
 )
 
-from torch_ops._integration.schema import GATED_LINEAR, GEMM, LINEAR, LINEAR_MULTI, Op, by_name
+from torch_ops._integration.schema import (
+    GATED_LINEAR,
+    GEMM,
+    LINEAR,
+    LINEAR_MULTI,
+    PACKED_GATED_LINEAR,
+    PACKED_LINEAR,
+    PACKED_LINEAR_MULTI,
+    Op,
+    by_name,
+    split_formats,
+)
 
 aten = torch.ops.aten
 _Product = tuple[Op, tuple[Tensor, ...]]
@@ -49,12 +60,24 @@ def _layer_products(
     return [_product(matrix, weight.t(), bias) for weight, bias in _layers(weights, biases)]
 
 
+def _packed_products(
+    x: Tensor, formats: Sequence[int], biases: Sequence[Tensor | None] = ()
+) -> list[_Product]:
+    """A policy sees stand-ins with the weights' shapes."""
+    weights = [x.new_empty(()).expand(n, k) for _, n, k, *_ in split_formats(formats)]
+    return _layer_products(x, weights, biases)
+
+
+_SIBLINGS = (LINEAR_MULTI, PACKED_LINEAR_MULTI)
 _PRODUCTS: dict[Op, Callable[..., list[_Product]]] = {
     LINEAR: lambda x, weight, bias, **_: _layer_products(x, [weight], [bias]),
     GATED_LINEAR: lambda x, gate_weight, up_weight, **_: _layer_products(
         x, [gate_weight, up_weight]
     ),
     LINEAR_MULTI: lambda x, weights, biases, **_: _layer_products(x, weights, biases),
+    PACKED_LINEAR: lambda x, format, bias, **_: _packed_products(x, format, [bias]),
+    PACKED_GATED_LINEAR: lambda x, formats, **_: _packed_products(x, formats),
+    PACKED_LINEAR_MULTI: lambda x, formats, biases, **_: _packed_products(x, formats, biases),
     GEMM: lambda a, b, c, **_: [_product(a, b, c)],
 }
 
@@ -71,12 +94,12 @@ def _context(mode: Any, products: Sequence[_Product]) -> SelectiveCheckpointCont
 def _decide(mode: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[object]:
     """One policy for the call, or one for each layer of a `linear_multi` whose layers differ."""
     products = _PRODUCTS[op](**by_name(op, args, kwargs))
-    whole = products if op is LINEAR_MULTI else products[:1]
+    whole = products if op in _SIBLINGS else products[:1]
     own = mode.policy_fn(_context(mode, whole), op, *args, **kwargs)
     if own not in _RECOMPUTE:
         return [own]
     policies = [mode.policy_fn(_context(mode, [each]), each[0], *each[1]) for each in products]
-    if op is LINEAR_MULTI and len(set(policies)) > 1:
+    if op in _SIBLINGS and len(set(policies)) > 1:
         return policies
     keeping = (policy for policy in policies if policy not in _RECOMPUTE)
     return [next(keeping, policies[0] if policies else own)]
@@ -96,11 +119,24 @@ def _dispatch(mode: Any, op: Op, types: Any, args: Sequence[Any], kwargs: dict[s
         mode.func_counter[_DECISIONS] += 1
     if len(policies) == 1:
         return run(policies[0], op, *args, **kwargs)
-    named = by_name(op, args, kwargs)
-    options = (None, None, None, named["batch_invariant"], named["plan"])
+    calls = _one_by_one(**by_name(op, args, kwargs))
+    return [run(policy, *call) for policy, call in zip(policies, calls, strict=True)]
+
+
+def _one_by_one(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    formats: Sequence[int] | None = None,
+    **modes: object,
+) -> list[tuple[Any, ...]]:
+    """The operator and the arguments for each of the siblings."""
+    layers, options = _layers(weights, biases), (None, None, None, *modes.values())
+    if formats is None:
+        return [(LINEAR, x, weight, bias, *options) for weight, bias in layers]
     return [
-        run(policy, LINEAR, named["x"], *layer, *options)
-        for policy, layer in zip(policies, _layers(named["weights"], named["biases"]), strict=True)
+        (PACKED_LINEAR, x, weight, format, bias, *options)
+        for (weight, bias), format in zip(layers, split_formats(formats), strict=True)
     ]
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Size
 from torch.utils.flop_counter import register_flop_formula
 
+from torch_ops._integration.schema import split_formats
+
 
 def _linear(x: Size, weight: Size, *_: object, **__: object) -> int:
     return 2 * math.prod(x) * weight[0]
@@ -24,6 +26,23 @@ def _linear_multi(x: Size, weights: Sequence[Size], *_: object, **__: object) ->
     return sum(_linear(x, weight) for weight in weights)
 
 
+def _packed(x: Size, _: object, formats: Sequence[int], *__: object, **___: object) -> int:
+    """Of one layer, of siblings, or of a gradient, whose rows have N elements instead of K."""
+    return sum(2 * math.prod(x[:-1]) * n * k for _, n, k, *_ in split_formats(formats))
+
+
+def _packed_out(
+    out: Size, x: Size, weight: Size, format: Sequence[int], *_: object, **__: object
+) -> int:
+    return _packed(x, weight, format)
+
+
+def _packed_gated(
+    x: Size, gate_weight: Size, up_weight: Size, formats: Sequence[int], *_: object, **__: object
+) -> int:
+    return _packed(x, gate_weight, formats)
+
+
 def _gemm(a: Size, b: Size, *_: object, **__: object) -> int:
     columns = b[-1] if len(b) > 1 else 1
     return 2 * math.prod(torch.broadcast_shapes(a[:-2], b[:-2])) * math.prod(a[-2:]) * columns
@@ -39,3 +58,8 @@ register_flop_formula(torch.ops.torch_ops.linear)(_linear)
 register_flop_formula(torch.ops.torch_ops.linear_out)(_linear_out)
 register_flop_formula(torch.ops.torch_ops.gated_linear)(_gated_linear)
 register_flop_formula(torch.ops.torch_ops.linear_multi)(_linear_multi)
+register_flop_formula(torch.ops.torch_ops.packed_linear)(_packed)
+register_flop_formula(torch.ops.torch_ops.packed_linear_out)(_packed_out)
+register_flop_formula(torch.ops.torch_ops.packed_gated_linear)(_packed_gated)
+register_flop_formula(torch.ops.torch_ops.packed_linear_multi)(_packed)
+register_flop_formula(torch.ops.torch_ops._packed_transposed_product)(_packed)

@@ -10,7 +10,7 @@ import itertools
 import operator
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.utils import counters
@@ -24,18 +24,41 @@ from torch._prims_common import make_contiguous_strides_for
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torch_ops import _linear, _ops, _route
+from torch_ops import _linear, _ops, _route, packing
 from torch_ops._integration import activation_patterns
 from torch_ops._integration.activation_patterns import CAST
 from torch_ops._integration.aot_arguments import make_arguments_safe
-from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, Op, by_name
+from torch_ops._integration.schema import (
+    GATED_LINEAR,
+    LINEAR,
+    LINEAR_MULTI,
+    PACKED_GATED_LINEAR,
+    PACKED_LINEAR,
+    PACKED_LINEAR_MULTI,
+    Op,
+    by_name,
+)
 
 aten = torch.ops.aten
 
 
+class _Operators(NamedTuple):
+    """Those for one kind of weights. Only layers of one kind can share a launch."""
+
+    linear: Op
+    gated: Op
+    multi: Op
+
+
+_KINDS = (
+    _Operators(LINEAR, GATED_LINEAR, LINEAR_MULTI),
+    _Operators(PACKED_LINEAR, PACKED_GATED_LINEAR, PACKED_LINEAR_MULTI),
+)
+
+
 class _Rewriter:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, ops: _Operators) -> None:
+        self.graph, self.ops = graph, ops
         # A product may move only between two writes to memory, and within one annotation.
         writes = itertools.accumulate(map(is_mutation_op, graph.nodes))
         self.writes_before = dict(zip(graph.nodes, writes, strict=True))
@@ -52,7 +75,9 @@ class _Rewriter:
         if match := activation_patterns.activation_ending_at(node):
             layer = self.foldable(match.source, match.result)
             if layer and not layer["activation"]:
-                self.replace(match.result, LINEAR, layer | {"activation": match.activation})
+                self.replace(
+                    match.result, self.ops.linear, layer | {"activation": match.activation}
+                )
 
     def fold_gating(self, node: Node) -> None:
         for first, second in _operand_orders(node, aten.mul.Tensor):
@@ -67,20 +92,20 @@ class _Rewriter:
                 and _input_of(gate) == _input_of(up)
             ):
                 arguments = {"gate_weight": gate["weight"], "up_weight": up["weight"]}
-                self.replace(node, GATED_LINEAR, gate | arguments)
+                self.replace(node, self.ops.gated, gate | arguments | _formats_of([gate, up]))
                 return
 
     def fold_residual(self, node: Node) -> None:
         for product, residual in _operand_orders(node, aten.add.Tensor):
             if layer := self.foldable(product, node):
-                self.replace(node, LINEAR, layer | {"residual": residual})
+                self.replace(node, self.ops.linear, layer | {"residual": residual})
                 return
 
     def foldable(self, node: Node, into: Node) -> dict[str, Any] | None:
         """The arguments of a linear that can take the place of ``into``."""
-        if node.target is not LINEAR or self.region(node) != self.region(into):
+        if node.target is not self.ops.linear or self.region(node) != self.region(into):
             return None
-        layer = by_name(LINEAR, node.args, node.kwargs)
+        layer = by_name(self.ops.linear, node.args, node.kwargs)
         result = into.meta["val"]
         fits = (
             layer["residual"] is layer["plan"] is None
@@ -94,8 +119,8 @@ class _Rewriter:
     def merge_siblings(self) -> None:
         position = {node: float(index) for index, node in enumerate(self.graph.nodes)}
         groups: dict[object, dict[Node, dict[str, Any]]] = {}
-        for node in self.graph.find_nodes(op="call_function", target=LINEAR):
-            layer = by_name(LINEAR, node.args, node.kwargs)
+        for node in self.graph.find_nodes(op="call_function", target=self.ops.linear):
+            layer = by_name(self.ops.linear, node.args, node.kwargs)
             if not _is_plain(layer):
                 continue
             group = groups.setdefault((_input_of(layer), self.region(node)), {})
@@ -116,10 +141,10 @@ class _Rewriter:
     def merge(self, group: dict[Node, dict[str, Any]]) -> None:
         first = next(iter(group))
         # Read afresh: an earlier merge may have replaced an operand.
-        layers = [by_name(LINEAR, node.args, node.kwargs) for node in group]
+        layers = [by_name(self.ops.linear, node.args, node.kwargs) for node in group]
         weights, biases = ([layer[name] for layer in layers] for name in ("weight", "bias"))
-        arguments = layers[0] | {"weights": weights, "biases": biases}
-        merged = self.insert(first, LINEAR_MULTI, arguments)
+        arguments = layers[0] | {"weights": weights, "biases": biases} | _formats_of(layers)
+        merged = self.insert(first, self.ops.multi, arguments)
         merged.meta["val"] = [node.meta["val"] for node in group]
         for index, node in enumerate(group):
             with self.graph.inserting_after(merged):
@@ -178,19 +203,24 @@ def _operand_orders(node: Node, op: Op) -> list[tuple[Node, Node]]:
 
 
 def _route_of(layer: dict[str, Any]) -> _ops.LinearRoute:
-    weight = layer["weight"].meta["val"]
-    is_transposed = not _same(weight.stride(1), 1)
-    return _route.route_for(weight.device, weight.dtype, is_transposed, layer["batch_invariant"])
+    x, weight = layer["x"].meta["val"], layer["weight"].meta["val"]
+    is_transposed = "format" not in layer and not _same(weight.stride(1), 1)
+    return _route.route_for(x.device, x.dtype, is_transposed, layer["batch_invariant"])
+
+
+def _formats_of(layers: list[dict[str, Any]]) -> dict[str, list[int]]:
+    """The argument that a fused operator needs if the weights are packed."""
+    return {"formats": [number for layer in layers for number in layer.get("format", ())]}
 
 
 def _is_plain(layer: dict[str, Any]) -> bool:
     return all(layer[name] is None for name in ("activation", "residual", "out_dtype", "plan"))
 
 
-def _input_of(layer: dict[str, Any]) -> tuple[object, bool]:
+def _input_of(layer: dict[str, Any]) -> tuple[object, ...]:
     """Equal for layers that can share a launch. Autocast casts x once for each of them."""
     x = layer["x"]
-    return x.args if x.target is CAST else x, layer["batch_invariant"]
+    return x.args if x.target is CAST else x, layer["batch_invariant"], layer.get("quantize_x")
 
 
 def _chain_from_an_input(node: Node) -> list[Node]:
@@ -205,8 +235,9 @@ def _chain_from_an_input(node: Node) -> list[Node]:
 
 class FuseLinears(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
-        if graph.find_nodes(op="call_function", target=LINEAR):
-            _Rewriter(graph).run()
+        for ops in _KINDS:
+            if graph.find_nodes(op="call_function", target=ops.linear):
+                _Rewriter(graph, ops).run()
         if V.aot_compilation is True:
             make_arguments_safe(graph)
 
@@ -221,6 +252,7 @@ def _fingerprint() -> bytes:
     """Of all that leaves traces in a compiled graph: the gradients and sharding rules too."""
     files = [
         *sorted(Path(__file__).parent.glob("*.py")),
+        *sorted(Path(packing.__file__).parent.glob("*.py")),
         Path(_linear.__file__),
         Path(_route.__file__),
         Path(_ops.__file__),

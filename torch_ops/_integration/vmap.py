@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torch_ops._integration.schema import GATED_LINEAR, LINEAR, LINEAR_MULTI, Op, by_name
+from torch_ops._integration.schema import (
+    GATED_LINEAR,
+    LINEAR,
+    LINEAR_MULTI,
+    PACKED_GATED_LINEAR,
+    PACKED_LINEAR,
+    PACKED_LINEAR_MULTI,
+    Op,
+    by_name,
+)
 
 _WITH_ROWS = ("x", "residual")
 
@@ -44,5 +53,12 @@ def _member(index: int, value: Any, dim: int | None) -> Any:
     return value.select(dim, index) if value.size(dim) > 0 else value.sum(dim)
 
 
-for _op in (LINEAR, GATED_LINEAR, LINEAR_MULTI):
+for _op in (
+    LINEAR,
+    GATED_LINEAR,
+    LINEAR_MULTI,
+    PACKED_LINEAR,
+    PACKED_GATED_LINEAR,
+    PACKED_LINEAR_MULTI,
+):
     torch.library.register_vmap(_op, functools.partial(_batched, _op))

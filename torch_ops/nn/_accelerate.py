@@ -13,6 +13,7 @@ from torch_ops.nn._fused_forward import CannotFuse, fuse, original_class
 from torch_ops.nn._linear import Linear, is_ordinary
 from torch_ops.nn._report import Report
 from torch_ops.nn._survey import Survey
+from torch_ops.packing import PackedWeight
 
 
 def accelerate(model: Module, *, batch_invariant: bool = False) -> Report:
@@ -28,16 +29,20 @@ def accelerate(model: Module, *, batch_invariant: bool = False) -> Report:
     Returns:
         What share of the weights our kernels serve, what holds the rest, and why. Print it.
     """
-    _check_model("accelerate", model)
-    if not isinstance(batch_invariant, bool):
-        raise TypeError(f"accelerate: expected a bool as batch_invariant, got {batch_invariant!r}")
+    check_model("accelerate", model)
+    check_flags("accelerate", batch_invariant=batch_invariant)
+    return accelerate_as("accelerate", model, batch_invariant)
+
+
+def accelerate_as(function: str, model: Module, batch_invariant: bool) -> Report:
+    """For the public ``function``, whose caller gets the warning."""
     survey = Survey(model, batch_invariant)
-    replacements = _replacements()
+    replacements = replacement_classes()
     kinds: tuple[type[Module], ...] = tuple(replacements)
     for name, module in model.named_modules():
         if not isinstance(module, kinds):
             continue
-        if reason := _why_not_replaced(module, replacements):
+        if reason := why_not_replaced(module, replacements):
             survey.add_skipped_layer(name, reason)
         else:
             _rebase(module, replacements)
@@ -46,28 +51,35 @@ def accelerate(model: Module, *, batch_invariant: bool = False) -> Report:
     for name, module in model.named_modules():
         _fuse_children(name, module, survey)
     if warning := survey.warning():
-        warnings.warn(f"accelerate: {warning}", stacklevel=2)
+        warnings.warn(f"{function}: {warning}", stacklevel=3)
     return survey.report()
 
 
 def restore(model: Module) -> None:
-    """Undoes ``accelerate``: every module gets its original class back."""
-    _check_model("restore", model)
-    originals = {ours: theirs for theirs, ours in _replacements().items()}
+    """Undoes ``accelerate``: every module gets its original class back. Weights stay packed."""
+    check_model("restore", model)
+    originals = {ours: theirs for theirs, ours in replacement_classes().items()}
     for module in model.modules():
         if _layer_class(module) in originals:
             _rebase(module, originals)
             vars(module).pop("batch_invariant", None)
+            vars(module).pop("quantize_x", None)
         elif original_class(module) is not type(module):
             change_class(module, original_class(module))
 
 
-def _check_model(function: str, model: object) -> None:
+def check_model(function: str, model: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"{function}: expected a torch.nn.Module, got {type(model).__name__}")
 
 
-def _replacements() -> dict[type, type]:
+def check_flags(function: str, **flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{function}: expected a bool as {name}, got {flag!r}")
+
+
+def replacement_classes() -> dict[type, type]:
     classes: dict[type, type] = {torch.nn.Linear: Linear}
     if "transformers.pytorch_utils" in sys.modules:
         from torch_ops.nn._conv1d import Conv1D
@@ -92,7 +104,7 @@ def _rebase(layer: Module, classes: dict[type, type]) -> None:
         change_class(layer, new)
 
 
-def _why_not_replaced(layer: Any, replacements: dict[type, type]) -> str | None:
+def why_not_replaced(layer: Any, replacements: dict[type, type]) -> str | None:
     if is_parametrized(layer):
         return "it is parametrised"
     if _layer_class(layer) not in {*replacements, *replacements.values()}:
@@ -102,7 +114,7 @@ def _why_not_replaced(layer: Any, replacements: dict[type, type]) -> str | None:
     weight = getattr(layer, "weight", None)
     if weight is None:
         return "it has no weight"
-    if not is_ordinary(weight):
+    if not (is_ordinary(weight) or isinstance(weight, PackedWeight)):
         return f"its weight is a {type(weight).__name__} with layout {weight.layout}"
     return None
 

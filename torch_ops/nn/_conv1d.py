@@ -9,6 +9,7 @@ from torch_ops.nn._linear import apply_layer
 
 class Conv1D(pytorch_utils.Conv1D):
     batch_invariant = False
+    quantize_x = False
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]

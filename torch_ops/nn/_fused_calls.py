@@ -79,6 +79,7 @@ def _operands(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Tensor], list[T
             type(layer) is not Linear
             or is_intercepted(layer)
             or layer.batch_invariant != layers[0].batch_invariant
+            or layer.quantize_x != layers[0].quantize_x
             or not is_served_layer(weight := layer.weight, bias := layer.bias)
         ):
             return None
@@ -89,7 +90,8 @@ def _operands(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Tensor], list[T
 
 def siblings(x: Tensor, *layers: Linear) -> list[Tensor] | None:
     if operands := _operands(x, layers):
-        return linear_multi(x, *operands, batch_invariant=layers[0].batch_invariant)
+        invariant, quantize_x = layers[0].batch_invariant, layers[0].quantize_x
+        return linear_multi(x, *operands, batch_invariant=invariant, quantize_x=quantize_x)
     return None
 
 
@@ -112,4 +114,5 @@ def gated(x: Tensor, gate: Linear, up: Linear, activation: object) -> list[Tenso
         or not fuses_epilogues(route_of(gate_weight, invariant, x.device))
     ):
         return None
-    return [gated_linear(x, gate_weight, up_weight, activation=name, batch_invariant=invariant)]
+    modes = {"batch_invariant": invariant, "quantize_x": gate.quantize_x}
+    return [gated_linear(x, gate_weight, up_weight, activation=name, plan=None, **modes)]

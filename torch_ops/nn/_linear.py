@@ -7,6 +7,7 @@ from torch.fx import Proxy
 
 import torch_ops._build_info as build
 from torch_ops._linear import linear
+from torch_ops.packing import PackedWeight
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # By name, since importing them takes seconds. Other subclasses, such as quantised weights, know
@@ -31,6 +32,8 @@ def is_served(x: Tensor) -> bool:
 
 
 def is_served_layer(weight: Tensor, bias: Tensor | None) -> bool:
+    if type(weight) is PackedWeight:  # F.linear would only hand it back to our operators.
+        return True
     return (
         is_ordinary(weight)
         and weight.dim() == 2
@@ -38,10 +41,21 @@ def is_served_layer(weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
+def matrix_of(layer: Any) -> Tensor:
+    """The weight of a Linear or a Conv1D, as [out, in]."""
+    weight: Tensor = layer.weight
+    return weight if isinstance(layer, torch.nn.Linear) else weight.t()
+
+
 def apply_layer(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
     """``weight`` is the layer's, as [out, in]."""
     # A wrapper may still call this after ``restore`` has taken the mode away.
     bias, batch_invariant = layer.bias, getattr(layer, "batch_invariant", False)
+    if getattr(layer, "quantize_x", False):  # No other route would round x.
+        options: dict[str, Any] = {"batch_invariant": batch_invariant, "quantize_x": True}
+        if isinstance(weight, Proxy):
+            return weight.tracer.create_proxy("call_function", linear, (x, weight, bias), options)
+        return linear(x, weight, bias, **options)
     if is_served(x) and is_served_layer(weight, bias):
         return linear(x, weight, bias, batch_invariant=batch_invariant)
     if isinstance(weight, Proxy) and (batch_invariant or _has_served_parameters(layer)):
@@ -73,6 +87,7 @@ class Linear(torch.nn.Linear):
     """``torch.nn.Linear`` on ``torch_ops.linear``. What that cannot take goes to ``F.linear``."""
 
     batch_invariant = False
+    quantize_x = False  # As in ``linear``, for a weight that is packed as fp8.
 
     def __init__(
         self,
@@ -96,7 +111,12 @@ class Linear(torch.nn.Linear):
         return result
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (", batch_invariant=True" if self.batch_invariant else "")
+        weight = self._parameters.get("weight")
+        packing = [f"format={weight.format!r}"] if isinstance(weight, PackedWeight) else []
+        modes = [
+            f"{mode}=True" for mode in ("batch_invariant", "quantize_x") if getattr(self, mode)
+        ]
+        return ", ".join([super().extra_repr(), *packing, *modes])
 
     def _get_name(self) -> str:
         return "torch_ops.nn.Linear" if type(self) is Linear else type(self).__name__

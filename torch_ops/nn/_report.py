@@ -5,7 +5,7 @@ import re
 
 @dataclasses.dataclass(repr=False)
 class Report:
-    """What ``accelerate`` did. Each dict maps modules' names to what became of them, or why."""
+    """What ``accelerate`` or ``pack`` did. Dicts map modules' names to their fate, or its cause."""
 
     replaced: dict[str, str] = dataclasses.field(default_factory=dict)
     fused: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -16,6 +16,18 @@ class Report:
     """How many each module holds. Embedding tables, which are only looked up, do not count."""
     unserved: dict[str, str] = dataclasses.field(default_factory=dict)
     """The modules whose matrix weights our kernels do not serve, replaced or not."""
+    packed: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The layers that have packed weights, since this call or an earlier one."""
+    not_packed: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The linear layers that ``pack`` left dense."""
+    bytes_saved: int = 0
+    """By this call of ``pack``."""
+    relative_errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    """Of each weight that this call packed: the Frobenius norm of its change, over its own."""
+
+    @property
+    def largest_relative_error(self) -> float:
+        return max(self.relative_errors.values(), default=0.0)
 
     @property
     def served_share(self) -> float:
@@ -27,7 +39,10 @@ class Report:
 
     def __repr__(self) -> str:
         total = sum(self.matrix_weights.values())
-        lines = [f"Our kernels serve {_percent(self.served_share)} of {total:,} matrix weights."]
+        lines = self._packing_summary()
+        lines.append(
+            f"Our kernels serve {_percent(self.served_share)} of {total:,} matrix weights."
+        )
         if self.unserved:
             lines.append(f"The rest is held by: {len(self.unserved)}")
             lines += [
@@ -35,6 +50,8 @@ class Report:
                 for label, text, names in _groups(self.unserved)
             ]
         sections = {
+            "Packed": self.packed,
+            "Not packed": self.not_packed,
             "Replaced": self.replaced,
             "Fused": self.fused,
             "Skipped": self.skipped,
@@ -45,6 +62,17 @@ class Report:
                 lines.append(f"{title}: {len(entries)}")
                 lines += [f"  {label}: {text}" for label, text, _ in _groups(entries)]
         return "\n".join(lines)
+
+    def _packing_summary(self) -> list[str]:
+        if not self.relative_errors:
+            return []
+        worst = max(self.relative_errors, key=self.relative_errors.__getitem__) or "the model"
+        error = f"The largest relative error is {self.largest_relative_error:.2%}, in {worst}."
+        return [
+            f"Packing saved {self.bytes_saved:,} bytes. "
+            + (error if self.largest_relative_error else "No weight has changed."),
+            "Packed layers are no faster on the CPU, or on GPUs other than Hopper.",
+        ]
 
     def _share_of(self, names: list[str]) -> float:
         held = sum(self.matrix_weights.get(name, 0) for name in names)

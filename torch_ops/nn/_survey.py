@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torch_ops._ops import Backend, LinearRoute
+from torch_ops._ops import Backend, LinearRoute, explain_packed
 from torch_ops._route import fuses_epilogues, route_for, route_of
 from torch_ops.nn._fused_calls import activation_name, is_intercepted
 from torch_ops.nn._fusion_sites import Gating, Sites, layer_name
-from torch_ops.nn._linear import Linear
+from torch_ops.nn._linear import Linear, matrix_of
 from torch_ops.nn._matrix_weights import matrix_weights
 from torch_ops.nn._report import Report, label_of
 from torch_ops.nn._weight_readers import WeightReaders
+from torch_ops.packing import PackedWeight
 
 
 class Survey:
@@ -35,6 +36,8 @@ class Survey:
         self._found.skipped[name] = self._found.unserved[name] = reason
 
     def add_layer(self, name: str, layer: Any) -> None:
+        if isinstance(layer.weight, PackedWeight):
+            self._found.packed[name] = _packing_of(layer)
         bypass = self._bypass_of(name)
         if bypass and layer not in self._readers.called:
             self._found.replaced[name] = self._found.unserved[name] = bypass
@@ -59,6 +62,8 @@ class Survey:
             outcome = f"it raises, since it cannot be batch-invariant: {route.reason}"
         elif route.backend == Backend.NONE:
             outcome = f"left to F.linear, since {route.reason}"
+        elif reason := _why_unpacked(layer, route):
+            outcome = f"unpacked a slice at a time and no faster, since {reason}"
         elif route.backend == Backend.CUBLASLT:
             outcome = f"on cuBLASLt and no faster, since {route.reason}"
         else:
@@ -110,7 +115,7 @@ class Survey:
         device = _device_of(layer)
         if device.type != "cuda" or layer.weight.dtype is not torch.float32:
             return False
-        is_transposed = not isinstance(layer, Linear)
+        is_transposed = not (isinstance(layer, Linear) or isinstance(layer.weight, PackedWeight))
         route = route_for(device, torch.bfloat16, is_transposed, self._batch_invariant)
         return route.backend == Backend.HOPPER
 
@@ -143,10 +148,27 @@ def _route_of(layer: Any, batch_invariant: bool) -> LinearRoute:
     weight = layer.weight
     if weight.dim() != 2:  # FSDP's first version keeps it flat between calls.
         return route_for(_device_of(layer), weight.dtype, False, batch_invariant)
-    weight = weight.detach()
-    return route_of(
-        weight if isinstance(layer, Linear) else weight.t(), batch_invariant, _device_of(layer)
-    )
+    return route_of(matrix_of(layer).detach(), batch_invariant, _device_of(layer))
+
+
+def _packing_of(layer: Any) -> str:
+    weight: PackedWeight = layer.weight
+    groups = [] if weight.group_size in (None, -1) else [f"groups of {weight.group_size}"]
+    bits = f"{8 * weight.nbytes / max(weight.numel(), 1):.1f} bits a weight"
+    return ", ".join([weight.format, *groups, bits, *["quantize_x"] * layer.quantize_x])
+
+
+def _why_unpacked(layer: Any, route: LinearRoute) -> str | None:
+    """Why a packed layer on a GPU does not run on the Hopper kernel."""
+    weight = layer.weight
+    if not isinstance(weight, PackedWeight) or weight._layout is None or not weight.is_cuda:
+        return None
+    if route.backend != Backend.HOPPER:
+        return route.reason
+    x = torch.empty(1, matrix_of(layer).shape[1], dtype=weight.dtype, device=weight.device)
+    options = (None, None, None, None, False, None, layer.quantize_x)
+    explanation = explain_packed(x, weight._data, weight._layout, *options)
+    return explanation.reason if explanation.plan == "unpack" else None
 
 
 def _shared_launches(module: Module, sites: Sites) -> list[str]:
@@ -154,7 +176,7 @@ def _shared_launches(module: Module, sites: Sites) -> list[str]:
         return [getattr(module, layer_name(call)) for call in calls]
 
     def is_free(calls: list[ast.Call]) -> bool:
-        return not any(
+        return len({layer.quantize_x for layer in layers(calls)}) == 1 and not any(
             is_intercepted(layer) or _route_of(layer, layer.batch_invariant).backend == Backend.NONE
             for layer in layers(calls)
         )

@@ -1,4 +1,8 @@
-"""The tuning cache: one JSON file for each kind of GPU. docs/tuning.md describes the format."""
+"""The tuning cache: JSON files for each kind of GPU. docs/tuning.md describes the format.
+
+Packed weights have a file of their own, under a name that the first release does not look for. It
+would ignore an entry's format and use its plan for dense weights, or drop it when it writes.
+"""
 
 import bisect
 import dataclasses
@@ -17,6 +21,7 @@ import torch_ops._build_info as build
 from torch_ops import _C
 from torch_ops._atomic_write import draft_of
 from torch_ops._cache_directory import cache_directory
+from torch_ops.tuning._weight_format import WeightFormat
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 16 << 20
@@ -46,6 +51,13 @@ class Gpu:
     def file_name(self) -> str:
         return f"tuning-{re.sub(r'[^a-z0-9]+', '-', self.name.lower())}-{self.sm_count}sm.json"
 
+    @property
+    def packed_file_name(self) -> str:
+        return f"packed-{self.file_name}"
+
+    def file_name_for(self, entry: "Entry") -> str:
+        return self.packed_file_name if entry.weight_format else self.file_name
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -58,19 +70,23 @@ class Entry:
     m_max: int
     plan: str | None
     cublas_version: int | None = None  # A plan of cuBLASLt's holds for that one only.
+    weight_format: WeightFormat | None = None  # None for a dense weight.
 
     @property
-    def layer(self) -> tuple[str, int, int]:
-        return self.dtype, self.n, self.k
+    def layer(self) -> tuple[str, int, int, str]:
+        return self.dtype, self.n, self.k, str(self.weight_format or "")
 
     @property
     def scope(self) -> str:
-        return f"{self.dtype} {self.n} x {self.k}, M = {self.m_min}..{self.m_max}"
+        packing = f" as {self.weight_format}" if self.weight_format else ""
+        return f"{self.dtype} {self.n} x {self.k}{packing}, M = {self.m_min}..{self.m_max}"
 
     @property
     def flaw(self) -> str | None:
         """Why a well-formed entry, which someone will have typed, can never apply."""
         plan = self.plan or ""
+        if plan.startswith("cublaslt") and self.weight_format:
+            return "cuBLASLt takes no 'weight_format'"
         if plan.startswith("cublaslt_") and self.cublas_version is None:
             return (
                 "an algorithm of cuBLASLt needs its 'cublas_version', "
@@ -91,7 +107,14 @@ class Entry:
         dtype = _C.DType.__members__[self.dtype]
         sizes = (self.n, self.k, self.m_min, self.m_max)
         plan = "cublaslt" if self.plan is None else self.plan
-        return _C.TunedPlan(gpu.name, gpu.sm_count, dtype, *sizes, plan)
+        weights = self.weight_format.native() if self.weight_format else _C.WeightFormat()
+        return _C.TunedPlan(gpu.name, gpu.sm_count, dtype, *sizes, plan, weights)
+
+    def as_json(self) -> str:
+        fields = dataclasses.asdict(self)
+        if self.weight_format is None:
+            del fields["weight_format"]
+        return json.dumps(fields)
 
 
 # What this process knows, including winners that could not be written.
@@ -108,8 +131,11 @@ def read(path: Path) -> tuple[Gpu, list[Entry]]:
         gpu, entries = _parse(json.loads(path.read_bytes()))
     except (ValueError, TypeError, RuntimeError) as error:
         raise UnusableCacheError(f"it is damaged: {error}") from error
-    if gpu.file_name != path.name:
+    if path.name not in (gpu.file_name, gpu.packed_file_name):
         raise UnusableCacheError(f"it describes {gpu.name}, whose file is named {gpu.file_name}")
+    for entry in entries:
+        if (name := gpu.file_name_for(entry)) != path.name:
+            raise UnusableCacheError(f"its entry for {entry.scope} belongs in {name}")
     return gpu, entries
 
 
@@ -137,7 +163,19 @@ def _parse_entry(fields: Any) -> Entry:  # noqa: ANN401
         raise ValueError(f"expected m_min <= m_max, got {m_min} and {m_max}")
     plan = _field(fields, "plan", str | None, "a name or null")
     version = None if fields.get("cublas_version") is None else _count(fields, "cublas_version")
-    return Entry(DTYPE_NAMES[dtype], n, k, m_min, m_max, plan, version)
+    weight_format = _parse_weight_format(fields.get("weight_format"))
+    return Entry(DTYPE_NAMES[dtype], n, k, m_min, m_max, plan, version, weight_format)
+
+
+def _parse_weight_format(fields: object) -> WeightFormat | None:
+    if fields is None:
+        return None
+    return WeightFormat(
+        _field(fields, "encoding", str, "a name"),
+        _field(fields, "group_scale", str, "a name"),
+        _field(fields, "has_zero_points", bool, "true or false"),
+        _field(fields, "group_size", int, "a whole number"),
+    )
 
 
 def _field(fields: object, name: str, kind: type | UnionType, expected: str) -> Any:  # noqa: ANN401
@@ -145,7 +183,7 @@ def _field(fields: object, name: str, kind: type | UnionType, expected: str) -> 
         raise ValueError(f"expected an object with '{name}', got {reprlib.repr(fields)}")
     if name not in fields:
         raise ValueError(f"'{name}' is missing")
-    if not isinstance(fields[name], kind) or isinstance(fields[name], bool):
+    if not isinstance(fields[name], kind) or isinstance(fields[name], bool) != (kind is bool):
         raise ValueError(f"expected {expected} as '{name}', got {reprlib.repr(fields[name])}")
     return fields[name]
 
@@ -160,7 +198,7 @@ def _count(fields: object, name: str) -> int:
 
 def merged(old: Iterable[Entry], new: Iterable[Entry]) -> list[Entry]:
     """Where ranges overlap the later entry wins, and the earlier keeps the rest of its range."""
-    layers: dict[tuple[str, int, int], list[Entry]] = {}
+    layers: dict[tuple[str, int, int, str], list[Entry]] = {}
     for entry in (*old, *new):
         disjoint = layers.setdefault(entry.layer, [])  # In the order of M.
         first = bisect.bisect_left(disjoint, entry.m_min, key=lambda each: each.m_max)
@@ -187,7 +225,7 @@ def _write_merged(path: Path, gpu: Gpu, entries: list[Entry]) -> None:
             except UnusableCacheError as error:
                 kept = path.replace(path.with_suffix(".damaged"))
                 _warn_once(path, f"moved {path} to {kept.name}: {error}")
-        rows = ",\n".join(f"  {json.dumps(vars(entry))}" for entry in merged(stored, entries))
+        rows = ",\n".join(f"  {entry.as_json()}" for entry in merged(stored, entries))
         text = (
             f'{{"format_version": {FORMAT_VERSION}, "gpu": {json.dumps(gpu.name)}, '
             f'"sm_count": {gpu.sm_count}, "entries": [\n{rows}\n]}}\n'
@@ -199,23 +237,25 @@ def _write_merged(path: Path, gpu: Gpu, entries: list[Entry]) -> None:
 
 
 def store(gpu: Gpu, entries: list[Entry]) -> None:
-    """Uses the entries from now on, and adds them to the GPU's file if that can be written."""
+    """Uses the entries from now on, and adds them to the GPU's files if those can be written."""
     _known[gpu] = merged(_known.get(gpu, []), entries)
     _hand_to_planner()
-    path = cache_directory() / gpu.file_name
-    try:
-        _write_merged(path, gpu, entries)
-    except (OSError, UnusableCacheError) as error:
-        _warn_once(
-            path.parent, f"cannot write {path}, so the tuning ends with this process: {error}"
-        )
+    for name in sorted({*map(gpu.file_name_for, entries)}):
+        path = cache_directory() / name
+        try:
+            _write_merged(path, gpu, [each for each in entries if gpu.file_name_for(each) == name])
+        except (OSError, UnusableCacheError) as error:
+            _warn_once(
+                path.parent, f"cannot write {path}, so the tuning ends with this process: {error}"
+            )
 
 
 def activate_cache() -> None:
-    """Reads every GPU's file, since asking which GPU is here would initialise CUDA."""
+    """Reads every GPU's files, since asking which GPU is here would initialise CUDA."""
     _known.clear()
     try:
-        paths = sorted(cache_directory().glob("tuning-*.json"))
+        patterns = ("tuning-*.json", "packed-tuning-*.json")
+        paths = [path for each in patterns for path in sorted(cache_directory().glob(each))]
     except OSError as error:
         paths = []
         _warn_once(cache_directory(), f"ignoring the tuning cache: {error}")
@@ -225,7 +265,8 @@ def activate_cache() -> None:
         except (OSError, UnusableCacheError) as error:
             _warn_once(path, f"ignoring the tuning cache {path} and using the defaults: {error}")
             continue
-        _known[gpu] = merged([], [e for e in entries if not e.flaw])  # Typed ones may overlap.
+        sound = [e for e in entries if not e.flaw]
+        _known[gpu] = merged(_known.get(gpu, []), sound)  # Typed ones may overlap.
         if flaws := [f"the entry for {e.scope}, as {e.flaw}" for e in entries if e.flaw]:
             _warn_once(path, f"in {path}, ignoring {'; and '.join(flaws)}")
     _hand_to_planner()

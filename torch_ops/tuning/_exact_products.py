@@ -3,20 +3,24 @@
 import torch
 from torch import Tensor
 
+from torch_ops.packing import PackedWeight
+
 PIECE_ELEMENTS = 1 << 23
 
 
 def random_signs(rows: int, columns: int, like: Tensor) -> Tensor:
     """All 1 or -1. There is no 0, so each term that is lost or counted twice changes its sum."""
-    return like.new_empty(rows, columns).random_(2).mul_(2).sub_(1)
+    bits = torch.empty(rows, columns, dtype=like.dtype, device=like.device).random_(2)
+    return bits.mul_(2).sub_(1)
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    """``x @ weight.T`` for such signs, rounded once.
+    """``x @ weight.T`` for such signs or small multiples of them, rounded once.
 
     It is computed in another type, and so by other kernels than any that it is to be held against,
     and in pieces, since a large weight may not fit in float64.
     """
+    weight = weight.unpack() if isinstance(weight, PackedWeight) else weight
     other = torch.float32 if x.dtype == torch.float64 else torch.float64
     rows = max(1, PIECE_ELEMENTS // max(x.shape[1], 4096))
     result = x.new_empty(len(x), len(weight))

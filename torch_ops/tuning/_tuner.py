@@ -6,23 +6,34 @@ import numbers
 import reprlib
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import torch_ops._build_info as build
-from torch_ops import _C, _ops, _timing
+from torch_ops import _C, _timing
 from torch_ops._linear import linear
+from torch_ops.packing import PackedWeight, pack
+from torch_ops.packing._scheme import Format, GroupSize
 from torch_ops.tuning import _cache, _exact_products
 from torch_ops.tuning._cache import DTYPE_NAMES, Entry, Gpu
-
-Layer = tuple[int, int, torch.dtype]
+from torch_ops.tuning._questions import EXPLAIN, PLANS
+from torch_ops.tuning._weight_format import WeightFormat
 
 OWN_CANDIDATES = 12
 CHAIN_US = 500
+MOST_WEIGHTS = 48
 REQUIRED_GAIN = 1.02  # Anything less is within the noise, so the planner's choice stays.
 DEFAULT_MAX_M = 8192
+
+
+class Layer(NamedTuple):
+    n: int
+    k: int
+    dtype: torch.dtype
+    weight_format: WeightFormat | None = None
 
 
 def m_ranges() -> Iterator[tuple[int, int]]:
@@ -39,6 +50,9 @@ def tune(
     *,
     dtype: torch.dtype | str | None = None,
     batch_sizes: int | Iterable[int] | None = None,
+    format: Format | None = None,
+    group_size: GroupSize | None = None,
+    symmetric: bool = True,
     progress: bool = True,
 ) -> list[Entry]:
     """Times our plans and cuBLASLt's on the current GPU, and keeps the winners in the cache.
@@ -46,18 +60,26 @@ def tune(
     A winner is kept only if its product of small integers is exact.
 
     Args:
-        model_or_shapes: A model, whose ``nn.Linear`` layers count, or ``(N, K)`` pairs.
+        model_or_shapes: A model, whose linear layers count, dense or packed, or ``(N, K)`` pairs.
         dtype: What the layers will run in, or its name, such as ``"bfloat16"`` or ``"bf16"``. The
             default is a model's own, or bfloat16 for pairs.
         batch_sizes: Tune only the ranges of M that hold these. The default is all up to 8192.
+        format: What weights of these shapes will be packed as. A model's weights say so themselves.
+        group_size: As in ``pack``.
+        symmetric: Likewise.
         progress: Show a progress bar.
 
     Returns:
-        One entry for each layer and range of M.
+        One entry for each layer and range of M. A packed layer has none if the Hopper kernel does
+        not take it, since there is only one plan then.
     """
     from tqdm import tqdm  # Here, to keep it out of everyone else's import time.
 
     layers = _layers_of(model_or_shapes, None if dtype is None else tunable_dtype(dtype))
+    if format is not None or group_size is not None or not symmetric:
+        if isinstance(model_or_shapes, torch.nn.Module):
+            raise ValueError("tune: expected a format only with shapes. Pack the model beforehand.")
+        layers = _packed(layers, format=format, group_size=group_size, symmetric=symmetric)
     ranges = _ranges_holding(batch_sizes)
     if not (build.CUDA_OPS and torch.cuda.is_available()):
         raise RuntimeError("tune: needs a CUDA device, and a torch_ops that was built with nvcc")
@@ -74,9 +96,17 @@ def tune(
         torch.autocast("cuda", enabled=False),
         torch.random.fork_rng([torch.cuda.current_device()]),
     ):
-        for n, k, layer_dtype in layers:
-            bar.set_description(f"{n} x {k}")
-            stopwatch = PlanStopwatch(n, k, layer_dtype)
+        for layer in layers:
+            bar.set_description(f"{layer.n} x {layer.k}")
+            stopwatch = PlanStopwatch(*layer)
+            if layer.weight_format and not stopwatch.plans(x := stopwatch.inputs(1)):
+                warnings.warn(
+                    f"tune: leaving out {layer.n} x {layer.k} as {layer.weight_format}, since "
+                    f"{EXPLAIN.ask(x, stopwatch.weights[0]).reason}",
+                    stacklevel=2,
+                )
+                bar.update(len(ranges))
+                continue
             winners = []
             for low, high in ranges:
                 winners.append(_exact_winner(stopwatch, low, high))
@@ -90,17 +120,25 @@ def tune(
 class PlanStopwatch:
     """Times plans for one weight shape, in short chains whose weights are not in L2."""
 
-    def __init__(self, n: int, k: int, dtype: torch.dtype) -> None:
-        self.n, self.k, self.dtype = n, k, dtype
-        self.weights = _timing.random_weights(n, k, dtype, most=48)
+    def __init__(
+        self, n: int, k: int, dtype: torch.dtype, weight_format: WeightFormat | None = None
+    ) -> None:
+        self.n, self.k, self.dtype, self.weight_format = n, k, dtype, weight_format
         self.flush_l2 = _timing.l2_flusher()
-        self.signs = _exact_products.random_signs(n, k, like=self.weights[0])
+        self.signs = _exact_products.random_signs(n, k, like=self.inputs(0))
+        if weight_format is None:
+            self.weights = _timing.random_weights(n, k, dtype, MOST_WEIGHTS)
+        else:
+            self.signs = weight_format.from_signs(self.signs)
+            packed = weight_format.pack(self.inputs(n))
+            self.weights = _timing.copies_of(packed, MOST_WEIGHTS)
 
     def inputs(self, m: int) -> Tensor:
         return torch.randn(m, self.k, device="cuda", dtype=self.dtype)
 
     def plans(self, x: Tensor) -> list[str]:
-        return _ops.plan_names(x, self.weights[0], None, None, None, None, False, None)
+        """Those that the cache can name."""
+        return [plan for plan in PLANS.ask(x, self.weights[0]) if plan != "unpack"]
 
     def time_us(self, x: Tensor, plans: Iterable[str], rounds: int = 3) -> dict[str, float]:
         out = x.new_empty(len(x), self.n)
@@ -117,12 +155,14 @@ class PlanStopwatch:
 
     def can_run(self, x: Tensor, plan: str) -> bool:
         try:
-            _ops.explain(x, self.weights[0], None, None, None, None, False, plan)
+            EXPLAIN.ask(x, self.weights[0], plan=plan)
         except RuntimeError:
             return False
         return True
 
     def untuned_plan(self, x: Tensor) -> str:
+        if self.weight_format:  # cuBLASLt is no rival here, so the best estimate decides.
+            return self.plans(x)[0]
         stream = torch.cuda.current_stream().cuda_stream
         dtype = _C.DType.__members__[_name_of(self.dtype)]
         return _C.choose_plan(len(x), self.n, self.k, dtype, _C.describe_device(stream))
@@ -160,7 +200,8 @@ def _wrong_plan(stopwatch: PlanStopwatch, entry: Entry) -> str | None:
 def _tune_range(
     stopwatch: PlanStopwatch, low: int, high: int, barred: Collection[str] = ()
 ) -> Entry:
-    entry = Entry(_name_of(stopwatch.dtype), stopwatch.n, stopwatch.k, low, high, plan=None)
+    sizes = (stopwatch.n, stopwatch.k, low, high)
+    entry = Entry(_name_of(stopwatch.dtype), *sizes, None, weight_format=stopwatch.weight_format)
     # Within a step of 8 the kernel does the same work. A wider range is judged at both ends.
     samples = [stopwatch.inputs(m) for m in ([high] if high - low < 8 else [low, high])]
     defaults = [stopwatch.untuned_plan(x) for x in samples]
@@ -222,14 +263,15 @@ def _layers_of(
     layers: list[Layer] = []
     if isinstance(source, torch.nn.Module):
         for module in source.modules():
-            if (
-                isinstance(module, torch.nn.Linear)
-                and module.in_features * module.out_features > 0
-                and _name_of(module.weight.dtype) in _C.DType.__members__
-            ):
-                layers.append(
-                    (module.out_features, module.in_features, dtype or module.weight.dtype)
-                )
+            weight: Any = module._parameters.get("weight")
+            if isinstance(module, torch.nn.Linear):
+                n, k, weight = module.out_features, module.in_features, module.weight
+            elif isinstance(weight, PackedWeight) and weight.dim() == 2 and weight._is_transposed:
+                k, n = weight.shape  # GPT-2's Conv1D, which is an [N, K] weight once it is packed.
+            else:
+                continue
+            if n * k > 0 and _name_of(weight.dtype) in _C.DType.__members__:
+                layers.append(Layer(n, k, dtype or weight.dtype, WeightFormat.of(weight)))
     elif isinstance(source, str | Tensor) or not isinstance(source, Iterable):
         got = "a tensor" if isinstance(source, Tensor) else reprlib.repr(source)
         raise TypeError(
@@ -242,10 +284,17 @@ def _layers_of(
                     f"tune: expected (N, K) pairs of positive sizes, got {reprlib.repr(shape)}. "
                     "Pass a list such as [(6144, 4096)], or a model."
                 )
-            layers.append((int(shape[0]), int(shape[1]), dtype or torch.bfloat16))
+            layers.append(Layer(int(shape[0]), int(shape[1]), dtype or torch.bfloat16))
     if not layers:
         raise ValueError("tune: found no linear layer to tune")
     return list(dict.fromkeys(layers))
+
+
+def _packed(layers: list[Layer], **packing: Any) -> list[Layer]:  # noqa: ANN401
+    """With the formats that `pack` would give their weights."""
+    weights = (torch.empty(n, k, dtype=dtype, device="meta") for n, k, dtype, _ in layers)
+    formats = (WeightFormat.of(pack(weight, **packing)) for weight in weights)
+    return [Layer(*layer[:3], format) for layer, format in zip(layers, formats, strict=True)]
 
 
 def _ranges_holding(batch_sizes: int | Iterable[int] | None) -> list[tuple[int, int]]:

@@ -1,0 +1,169 @@
+"""Replaces a model's linear weights by packed ones, and back."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torch_ops import packing
+from torch_ops.nn._accelerate import accelerate_as, check_flags, check_model
+from torch_ops.nn._linear import matrix_of
+from torch_ops.nn._pack_choice import Choice, choose_layers, modules_named
+from torch_ops.nn._report import Report
+from torch_ops.packing import PackedWeight
+from torch_ops.packing._scheme import Format, GroupSize
+
+# On a layer. A packed weight takes no gradient, and `unpack` gives that back.
+_WAS_TRAINABLE = "_weight_required_grad"
+
+
+def pack(
+    model: Module,
+    format: Format,
+    *,
+    group_size: GroupSize | None = None,
+    symmetric: bool = True,
+    quantize_x: bool = False,
+    skip: str | Collection[str] = (),
+    batch_invariant: bool = False,
+    progress: bool = True,
+) -> Report:
+    """Packs the weights of the model's linear layers, one at a time, and accelerates it.
+
+    Each dense weight is freed as soon as it is packed, and packed weights are frozen. Lossy formats
+    leave embeddings, routers and the output head as they are. Bad input changes nothing.
+
+    Args:
+        model: Any module. It is changed in place, until ``unpack``.
+        format: ``"lossless"``, ``"fp8"``, ``"int8"``, ``"int4"`` or ``"mxfp4"``.
+        group_size: As in ``torch_ops.pack``.
+        symmetric: Likewise.
+        quantize_x: Has the fp8 layers round their inputs to FP8 too, as in ``linear``.
+        skip: Modules to leave as they are, by the ends of their names, with ``*`` for anything:
+            ``["down_proj", "layers.0", "layers.*.self_attn"]``.
+        batch_invariant: As in ``accelerate``.
+        progress: Show a progress bar.
+
+    Returns:
+        ``accelerate``'s report, with the bytes saved, the errors, and what was not packed and why.
+    """
+    check_model("nn.pack", model)
+    check_flags(
+        "nn.pack", symmetric=symmetric, quantize_x=quantize_x, batch_invariant=batch_invariant
+    )
+    options: dict[str, Any] = {"format": format, "group_size": group_size, "symmetric": symmetric}
+    skipped = modules_named(model, skip)
+    choice = choose_layers(model, format, skipped)
+    _check_options(choice, options, quantize_x)
+    _check_weights(model, choice, format)
+
+    bytes_saved, errors, not_packed = 0, {}, choice.left_out
+    for layers in _with_bar(choice.groups, "Packing", progress):
+        saved, error = _pack_shared_weight([*layers.values()], options)
+        if saved:
+            bytes_saved += saved
+            errors |= dict.fromkeys(layers, error)
+        else:
+            not_packed |= dict.fromkeys(layers, f"{format} would not make it much smaller")
+    if format == "fp8":
+        for layer in {*model.modules()} - skipped:
+            weight = layer._parameters.get("weight")
+            if isinstance(weight, PackedWeight) and weight.format == "fp8":
+                vars(layer)["quantize_x"] = quantize_x
+
+    report = accelerate_as("nn.pack", model, batch_invariant)
+    not_packed = {name: why for name, why in not_packed.items() if name not in report.packed}
+    return dataclasses.replace(
+        report, not_packed=not_packed, bytes_saved=bytes_saved, relative_errors=errors
+    )
+
+
+def unpack(model: Module, *, progress: bool = True) -> None:
+    """Makes each packed weight dense again, with the values that it has now.
+
+    The model stays accelerated. ``restore`` undoes that.
+    """
+    check_model("nn.unpack", model)
+    for holders in _with_bar(_holders_of_packed_weights(model), "Unpacking", progress):
+        _unpack_shared_weight(holders)
+
+
+def _check_options(choice: Choice, options: dict[str, Any], quantize_x: bool) -> None:
+    # Packing no rows checks the arguments. A group may be as long as a row, whatever K is.
+    widths = {matrix_of(layer).shape[1] for layers in choice.groups for layer in layers.values()}
+    for k in widths or {0}:
+        packing.pack(torch.empty(0, k, dtype=torch.bfloat16, device="cpu"), **options)
+    if quantize_x and options["format"] != "fp8":
+        raise ValueError(
+            f"nn.pack: expected the format 'fp8' for quantize_x=True, got {options['format']!r}"
+        )
+
+
+def _check_weights(model: Module, choice: Choice, format: Format) -> None:
+    has_packed = any(isinstance(each, PackedWeight) for each in model.parameters())
+    if choice.other_dtypes and not (choice.groups or has_packed):
+        expected = "bfloat16" if format == "lossless" else "float16, bfloat16 or float32"
+        got = " and ".join(sorted(map(str, choice.other_dtypes)))
+        raise ValueError(f"nn.pack: expected a model in {expected} for {format}, got {got}")
+    if format != "lossless":
+        for name, layer in (item for layers in choice.groups for item in layers.items()):
+            if not torch.stack(matrix_of(layer).detach().aminmax()).isfinite().all():
+                raise ValueError(
+                    f"nn.pack: expected finite weights for {format}, got inf or NaN in "
+                    f"{name or 'the model'}"
+                )
+
+
+def _pack_shared_weight(layers: list[Module], options: dict[str, Any]) -> tuple[int, float]:
+    """The bytes saved and the relative error. If it would save none, the weight stays."""
+    dense = matrix_of(layers[0]).detach()
+    # Not an inference tensor, so that adapters can be trained on top whatever mode this runs in.
+    with torch.inference_mode(False):
+        packed = packing.pack(dense, **options)
+        if packed.nbytes >= dense.nbytes:
+            return 0, 0.0
+        error = 0.0 if packed.format == "lossless" else _relative_error(packed, dense)
+        as_linear = Parameter(packed, requires_grad=False)
+        as_conv1d = Parameter(packed.t(), requires_grad=False)
+    for layer in layers:
+        vars(layer)[_WAS_TRAINABLE] = layer.weight.requires_grad
+        layer.weight = as_linear if isinstance(layer, torch.nn.Linear) else as_conv1d
+    return dense.nbytes - packed.nbytes, error
+
+
+def _relative_error(packed: PackedWeight, dense: Tensor) -> float:
+    def norm(matrix: Tensor) -> Tensor:
+        """Row by row, which keeps the float32 sums short."""
+        rows: Tensor = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32)
+        return rows.double().square().sum().sqrt()
+
+    return float((norm(packed.unpack().sub_(dense)) / norm(dense)).nan_to_num(0))
+
+
+def _holders_of_packed_weights(model: Module) -> list[list[tuple[Module, str]]]:
+    """The modules and attributes that hold each."""
+    holders = collections.defaultdict(list)
+    for module in model.modules():
+        for key, parameter in module._parameters.items():
+            if isinstance(parameter, PackedWeight):
+                holders[id(parameter)].append((module, key))
+    return [*holders.values()]
+
+
+def _unpack_shared_weight(holders: list[tuple[Module, str]]) -> None:
+    with torch.inference_mode(False):
+        dense = Parameter(getattr(*holders[0]).unpack().contiguous(), requires_grad=False)
+    for module, key in holders:
+        dense.requires_grad |= vars(module).pop(_WAS_TRAINABLE, False)
+        vars(module).pop("quantize_x", None)
+        setattr(module, key, dense)
+
+
+def _with_bar(weights: list[Any], description: str, progress: bool) -> Iterable[Any]:
+    from tqdm import tqdm  # Here, to keep it out of everyone else's import time.
+
+    return tqdm(weights, description, unit="weight", disable=not progress)

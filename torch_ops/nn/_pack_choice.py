@@ -1,0 +1,149 @@
+"""Decides which of a model's weights to pack, and says why the others stay as they are."""
+
+import collections
+import fnmatch
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from torch_ops.nn._accelerate import replacement_classes, why_not_replaced
+from torch_ops.nn._linear import is_served, matrix_of
+from torch_ops.nn._weight_readers import WeightReaders
+from torch_ops.packing import PackedWeight
+
+# For models that have no get_output_embeddings, or whose head is no vocabulary's.
+_HEAD = re.compile(r"^output$|(^|\.)(lm_head|head|classifier|score|qa_outputs)$")
+
+
+@dataclass
+class Choice:
+    """It holds layers and no weights, so that each weight can be freed as soon as it is packed."""
+
+    groups: list[dict[str, Module]]  # The layers that share one weight, by name.
+    left_out: dict[str, str]
+    other_dtypes: set[torch.dtype]  # Of the weights that nothing else keeps from being packed.
+
+
+def choose_layers(model: Module, format: str, skipped: Collection[Module]) -> Choice:
+    modules = dict(model.named_modules())
+    replacements = replacement_classes()
+    kinds: tuple[type[Module], ...] = tuple(replacements)
+    layers = {name: each for name, each in modules.items() if isinstance(each, kinds)}
+    roles = dict(_roles(model, is_lossy=format != "lossless"))
+    choice = Choice([], {}, set())
+    for name, layer in layers.items():
+        reason = "skip names it" if layer in skipped else why_not_replaced(layer, replacements)
+        reason = reason or _why_not_its_own(layer) or roles.get(layer)
+        if not reason and (dtype := matrix_of(layer).dtype) not in _dtypes_of(format):
+            choice.other_dtypes.add(dtype)
+            reason = f"{format} does not take {dtype}"
+        if reason:
+            choice.left_out[name] = reason
+
+    chosen = layers.keys() - choice.left_out.keys()
+    for holders in _holders_by_memory(modules):
+        own = {name: layers[name] for name, key in holders if name in chosen and key == "weight"}
+        others = [name for name, key in holders if name not in own or key != "weight"]
+        views = {(m.shape, m.stride(), m.dtype) for m in map(matrix_of, own.values())}
+        if others:
+            reason = f"it shares its weight with {others[0] or 'the model'}, which stays as stored"
+            choice.left_out |= dict.fromkeys(own, reason)
+        elif len(views) > 1:
+            choice.left_out |= dict.fromkeys(own, "another layer has another view of its weight")
+        elif own:
+            choice.groups.append(own)
+    choice.left_out = {name: choice.left_out[name] for name in layers if name in choice.left_out}
+    return choice
+
+
+def modules_named(model: Module, skip: object) -> set[Module]:
+    """Those whose names end in one of the patterns, and all that they hold."""
+    patterns = [skip] if isinstance(skip, str) else skip
+    if not (isinstance(patterns, Collection) and all(isinstance(each, str) for each in patterns)):
+        raise TypeError(f"nn.pack: expected modules' names as skip, got {skip!r}")
+    modules = [*model.named_modules(remove_duplicate=False)]
+    named: set[Module] = set()
+    for pattern in patterns:
+        matches = [m for name, m in modules if fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")]
+        if not matches:
+            raise ValueError(f"nn.pack: expected modules' names as skip, but none is {pattern!r}")
+        named.update(*(match.modules() for match in matches))
+    return named
+
+
+def _dtypes_of(format: str) -> tuple[torch.dtype, ...]:
+    others = () if format == "lossless" else (torch.float16, torch.float32)
+    return (torch.bfloat16, *others)
+
+
+def _why_not_its_own(layer: Any) -> str | None:
+    """Whether the layer holds a plain matrix whose values are here."""
+    weight = layer._parameters.get("weight")
+    if weight is None:
+        return "its weight is no parameter, but computed by a hook or held elsewhere"
+    if isinstance(weight, PackedWeight):
+        return f"it is packed as {weight.format} already"
+    if type(weight) is not Parameter:
+        return f"its weight is a {type(weight).__name__}"
+    if weight.is_meta:
+        return "its weight is on the meta device, as an offloaded one is"
+    if weight.dim() != 2 or weight.numel() == 0:
+        return f"its weight has the shape {[*weight.shape]}"
+    if not is_served(weight):
+        return f"our operators do not take {weight.dtype} on {weight.device.type}"
+    return None
+
+
+def _roles(model: Module, is_lossy: bool) -> Iterator[tuple[Module, str]]:
+    """Modules whose place in the model speaks against packing. The last reason counts."""
+    under_lora = {each.base_layer for each in model.modules() if _is_plain_lora(each)}
+    for layer, reader in WeightReaders(model).reader_of.items():
+        if layer not in under_lora:
+            yield layer, f"{reader} reads its weight, and may need it dense"
+    for name, module in model.named_modules():
+        for key in getattr(module, "adapter_layer_names", ()):  # peft's.
+            if isinstance(adapters := getattr(module, key, None), Module):
+                yield from ((each, "it is an adapter") for each in adapters.modules())
+        if is_lossy:
+            for head in _heads(name, module):
+                yield from ((each, "the output head is not rounded") for each in head.modules())
+            for router in _routers(name, module):
+                yield from ((each, "a router is not rounded") for each in router.modules())
+
+
+def _is_plain_lora(module: Module) -> bool:
+    """peft's reads its base layer's weight only for merging. Variants such as DoRA always do."""
+    is_lora = {"base_layer", "lora_A"} <= module._modules.keys()
+    return is_lora and not getattr(module, "lora_variant", None)
+
+
+def _heads(name: str, module: Any) -> Iterator[Module]:
+    if _HEAD.search(name):
+        yield module
+    if hasattr(type(module), "get_output_embeddings"):
+        head = module.get_output_embeddings()
+        if isinstance(head, Module):
+            yield head
+
+
+def _routers(name: str, module: Module) -> Iterator[Module]:
+    if "router" in name.rpartition(".")[2] or type(module).__name__.endswith("Router"):
+        yield module
+    elif "experts" in module._modules:
+        # A layer beside the experts chooses among them, or weighs a shared one.
+        yield from (each for each in module.children() if hasattr(each, "in_features"))
+
+
+def _holders_by_memory(modules: dict[str, Module]) -> list[list[tuple[str, str]]]:
+    """The modules and attributes that hold each tensor. Two parameters may be one in memory."""
+    holders = collections.defaultdict(list)
+    for name, module in modules.items():
+        for key, tensor in (module._parameters | module._buffers).items():
+            if type(tensor) in (Parameter, Tensor) and tensor.layout is torch.strided:
+                holders[tensor.device, tensor.data_ptr()].append((name, key))
+    return [*holders.values()]
