@@ -17,8 +17,6 @@ Plain = Tensor | Codes
 class Contents:
     """Shared by a weight and its aliases (`.data`, `.detach()`, `.t()`), as a storage would be."""
 
-    __slots__ = ("__weakref__", "data", "dtype", "layout", "operator_format", "scheme", "source")
-
     def __init__(
         self, data: Tensor, layout: Layout | None, scheme: Scheme, dtype: torch.dtype
     ) -> None:
@@ -29,7 +27,8 @@ class Contents:
 
     def replace(self, data: Tensor, layout: Layout | None, scheme: Scheme) -> None:
         self.data, self.layout, self.scheme = data, layout, scheme
-        self.operator_format = layout.operator_format if layout else None
+        self.operator_format = layout.operator_format if layout else ()
+        self.is_packed_matrix = layout is not None and data.dim() == 1
 
     @staticmethod
     def encode(plain: Plain, dtype: torch.dtype, like: Layout | None = None) -> "Contents":

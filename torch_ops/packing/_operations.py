@@ -68,6 +68,15 @@ def _set_data(weight: PackedWeight, value: Tensor) -> None:
     weight._contents, weight._is_transposed = value._contents, value._is_transposed
 
 
+@overrides(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _stay_frozen(weight: PackedWeight, requires_grad: bool = True) -> Tensor:
+    """Not an error, since it is `nn.Parameter`'s default and whole models are unfrozen at once."""
+    if requires_grad:
+        message = "PackedWeight: it has no gradient, so requires_grad stays False"
+        warnings.warn(f"{message}. Its .unpack() can be trained.", stacklevel=3)
+    return weight
+
+
 # Copies.
 
 
@@ -204,6 +213,11 @@ def _rounded_like(old: Contents, values: Tensor) -> Plain:
 def _equal(first: Tensor, second: Tensor) -> bool:
     dense = [each.unpack() if isinstance(each, PackedWeight) else each for each in (first, second)]
     return torch.equal(*dense)
+
+
+@overrides(Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+def _export_values(*args: object, **kwargs: object) -> None:
+    raise refusal("handing its values to another library")
 
 
 # Products.

@@ -172,7 +172,7 @@ def _ready(x: Tensor, weight: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
     """The operators' weight and format, if nothing is left for Python to check."""
     if type(weight) is PackedWeight and type(x) is Tensor and not weight._is_transposed:
         contents = weight._contents
-        if x.dtype is contents.dtype and contents.operator_format:
+        if x.dtype is contents.dtype and contents.is_packed_matrix:
             return contents.data, contents.operator_format
     return None
 

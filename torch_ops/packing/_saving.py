@@ -1,5 +1,6 @@
 """What a pickle holds of a packed weight: plain codes and scales, never the layout in memory."""
 
+import traceback
 from typing import Any
 
 import torch
@@ -47,14 +48,13 @@ def from_record(record: dict[str, Any]) -> Contents:
             f"PackedWeight: expected a weight saved in format version {VERSION}, got version "
             f"{record.get('version')!r}. A newer torch_ops may be able to load it."
         )
-    stored = record["values" if record["format"] == "lossless" else "codes"]
-    if getattr(stored.untyped_storage(), "_torch_load_uninitialized", False):
+    if any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None)):
         raise RuntimeError(
             "PackedWeight: cannot be loaded from torch.save's legacy format, which reads tensors "
             "only after their owners are built. Save without _use_new_zipfile_serialization=False."
         )
     device = record["device"].device
-    stored = stored.to(device)
+    stored = record["values" if record["format"] == "lossless" else "codes"].to(device)
     if record["format"] == "lossless":
         return Contents.encode(stored, record["dtype"])
 

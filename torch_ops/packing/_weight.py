@@ -137,7 +137,7 @@ class PackedWeight(Tensor):
     @property
     def _layout(self) -> tuple[int, ...] | None:
         """The operators' `format`. None if `_data` is a lossless weight that stayed at 16 bits."""
-        return self._contents.operator_format
+        return self._contents.operator_format or None
 
     def __repr__(self) -> str:  # type: ignore[override]
         groups = "" if self.group_size is None else f", group_size={self.group_size}"
