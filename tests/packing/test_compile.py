@@ -85,7 +85,7 @@ def test_a_compiled_function_follows_its_weight_through_every_change():
     with pytest.warns(UserWarning, match="stale"):
         weight.copy_(exact_weight(BY_NAME["mxfp4"], 64, 128)[0])
     check(weight)
-    check(exact_weight(BY_NAME["int8-row"], 24, 128)[0])
+    check(weight[:24])
     check(exact_weight(BY_NAME["int8-row"], 2, 40, 128)[0][1])
 
 

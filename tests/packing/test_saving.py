@@ -29,6 +29,7 @@ def test_round_trip(variant, device):
         assert (loaded.dtype, loaded.device) == (weight.dtype, weight.device)
         assert (loaded.format, loaded.group_size) == (weight.format, weight.group_size)
         assert_equal(loaded.unpack(torch.float64), value)
+        assert torch.equal(pickle.loads(pickle.dumps(weight)), weight)
 
 
 def test_parameters_transposes_and_unsigned_codes_stay_what_they_are():
@@ -52,10 +53,10 @@ def test_map_location(variant, device):
 def test_the_file_has_plain_codes_two_to_a_byte():
     weight = exact_weight(BY_NAME["int4-128"], 256, 1024)[0]
     record, codes = _saving.to_record(weight._contents), weight.to_codes()[0]
-    assert_equal(record["codes"], codes[:, ::2] & 15 | codes[:, 1::2] << 4)
+    assert_equal(record["codes"][0], (codes[:, ::2] & 15 | codes[:, 1::2] << 4).byte())
     assert len(saved(weight).getvalue()) < 0.6 * weight.numel()
     dense = torch.randn(32, 256).bfloat16()
-    assert_equal(_saving.to_record(pack(dense, "lossless")._contents)["values"], dense)
+    assert_equal(_saving.to_record(pack(dense, "lossless")._contents)["values"][0], dense)
 
 
 def test_an_unknown_version(monkeypatch):

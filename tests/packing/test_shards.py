@@ -1,5 +1,7 @@
 """Shards and concatenations are packed weights with the very same values."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,6 +94,14 @@ def test_a_write_through_a_shard_is_never_lost():
     del write
     weight = None  # Now nothing could miss the write.
     assert torch.equal(parameter.copy_(new), new)
+
+
+def test_a_shard_does_not_keep_the_whole_weight_in_memory():
+    weight = exact_weight(BY_NAME["int4-32"], 32, 64)[0]
+    whole = weakref.ref(weight._data)
+    shards = [weight[:16], weight.t().narrow(0, 32, 32), *torch.chunk(weight, 2), *weight.split(8)]
+    del weight
+    assert whole() is None, shards
 
 
 def distribute_and_multiply(mesh, device):

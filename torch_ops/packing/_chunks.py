@@ -3,35 +3,16 @@
 import itertools
 from collections.abc import Iterator
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
+
+from torch_ops.packing._tracing import has_values
 
 STRIP_ROWS = 16
 CHUNK_ELEMENTS = 2**24
 
 # Rows or strips of one matrix of a stack, or of the only one.
 Index = tuple[int | slice, ...]
-
-
-def is_traced(tensor: Tensor) -> bool:
-    """Whether it stands for the inputs of a graph that is being compiled or exported."""
-    if type(tensor) is Tensor or not is_fake(tensor):
-        return False
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # It takes a second to import.
-
-    return get_proxy_mode() is not None or torch._guards.TracingContext.try_get() is not None
-
-
-def has_values(tensor: Tensor) -> bool:
-    """Whether a layout may be chosen by the values. Meta and fake tensors get the usual one."""
-    if is_traced(tensor):  # The graph will meet real values, for which that could be wrong.
-        raise NotImplementedError(
-            "A PackedWeight's layout depends on its values, so it cannot be packed, sharded or "
-            "overwritten in traced code. Do that beforehand."
-        )
-    return not tensor.is_meta and (type(tensor) is Tensor or not is_fake(tensor))
 
 
 def chunks(weight: Tensor) -> Iterator[tuple[Index, Index]]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_ops import _ops
-from torch_ops.packing._chunks import chunks, has_values
+from torch_ops.packing._chunks import chunks
 from torch_ops.packing._scheme import (
     SMALLEST_GROUP,
     WHOLE,
@@ -16,6 +16,7 @@ from torch_ops.packing._scheme import (
     infer_group_size,
     parse_group_size,
 )
+from torch_ops.packing._tracing import has_values
 
 _OP = "PackedWeight.from_codes"
 _CODE_DTYPES = {

@@ -9,9 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from torch_ops.packing._chunks import STRIP_ROWS, chunks, has_values
+from torch_ops.packing._chunks import STRIP_ROWS, chunks
 from torch_ops.packing._fragments import arrange_lossless, escape_positions
 from torch_ops.packing._layout import SPAN_TILES, TILE_COLUMNS, Layout
+from torch_ops.packing._tracing import has_values
 
 _WINDOW = 8
 _POSITION_BITS = 15

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from torch_ops.packing._chunks import STRIP_ROWS, chunks, has_values, in_groups, padded
+from torch_ops.packing._chunks import STRIP_ROWS, chunks, in_groups, padded
 from torch_ops.packing._codes import Codes, first_of_each, repeated
 from torch_ops.packing._fragments import arrange, as_matrix
 from torch_ops.packing._layout import WHOLE_ROW, Layout, floor_log2, power_of_two
 from torch_ops.packing._scheme import WHOLE, Scheme
+from torch_ops.packing._tracing import has_values
 
 _LARGEST_EXPONENT = 254
 

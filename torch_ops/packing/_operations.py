@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ops.packing import _products
-from torch_ops.packing._chunks import has_values, is_traced
 from torch_ops.packing._contents import Contents, Plain
 from torch_ops.packing._rounding import round_to_codes
+from torch_ops.packing._tracing import has_values, is_traced
 from torch_ops.packing._weight import PackedWeight, check_dtype, implements, overrides, refusal
 
 aten = torch.ops.aten

@@ -62,9 +62,9 @@ def linear_out(
     quantize_x: bool = False,
 ) -> None:
     options = (bias, activation, residual, out_dtype, batch_invariant, plan, quantize_x)
-    if not is_dynamo_compiling() and (ready := _ready(x, weight)):
-        if _ops.try_packed_linear_out(out, x, *ready, *options) is not None:
-            return
+    ready = None if is_dynamo_compiling() else _ready(x, weight)
+    if ready and _ops.try_packed_linear_out(out, x, *ready, *options) is not None:
+        return
 
     check_is_a_name("linear", activation)
     check_out_dtype("linear", out_dtype)

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from torch_ops.packing._chunks import chunks, has_values, in_groups
+from torch_ops.packing._chunks import chunks, in_groups
 from torch_ops.packing._codes import Codes, repeated
 from torch_ops.packing._layout import power_of_two
 from torch_ops.packing._scheme import Format, Scheme, count_groups
+from torch_ops.packing._tracing import has_values
 
 _LARGEST_CODE = {"fp8": 448, "int8": 127, "int4": 7}
 _CODE_DTYPE = {"fp8": torch.float8_e4m3fn, "mxfp4": torch.uint8}
@@ -66,7 +67,7 @@ def _reach(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 
 def _covering_scales(span: Tensor, steps: int, dtype: torch.dtype, limit: float) -> Tensor:
-    """The smallest values of `dtype` of which `steps` cover the span, unless that passes `limit`."""
+    """The smallest values of `dtype` of which `steps` cover the span, short of `limit`."""
     scales = (span / steps).to(dtype)
     bits = scales.view(torch.int16 if dtype.itemsize == 2 else torch.int32)
     bits += scales.double() * steps < span

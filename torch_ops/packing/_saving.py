@@ -13,11 +13,6 @@ VERSION = 1
 
 
 def to_record(contents: Contents) -> dict[str, Any]:
-    """Its tensors are on the CPU, since `torch.save` holds those of a whole model at once."""
-
-    def on_host(tensor: Tensor | None) -> Tensor | None:
-        return tensor if tensor is None or tensor.is_meta else tensor.cpu()
-
     scheme, plain = contents.scheme, contents.decode()
     record = {
         "version": VERSION,
@@ -27,7 +22,7 @@ def to_record(contents: Contents) -> dict[str, Any]:
         "device": torch.zeros(1, dtype=torch.uint8, device=contents.data.device),
     }
     if not isinstance(plain, Codes):
-        return {**record, "values": on_host(plain)}
+        return {**record, "values": _stored(plain)}
     codes, scales, zero_points = to_tensors(plain)
     columns = codes.shape[-1]
     if scheme.format in ("int4", "mxfp4"):
@@ -36,9 +31,9 @@ def to_record(contents: Contents) -> dict[str, Any]:
         **record,
         "columns": columns,
         "group_size": scheme.group_size,
-        "codes": on_host(codes),
-        "scales": on_host(scales),
-        "zero_points": on_host(zero_points),
+        "codes": _stored(codes),
+        "scales": _stored(scales),
+        "zero_points": None if zero_points is None else _stored(zero_points),
     }
 
 
@@ -54,18 +49,24 @@ def from_record(record: dict[str, Any]) -> Contents:
             "only after their owners are built. Save without _use_new_zipfile_serialization=False."
         )
     device = record["device"].device
-    stored = record["values" if record["format"] == "lossless" else "codes"].to(device)
     if record["format"] == "lossless":
-        return Contents.encode(stored, record["dtype"])
+        return Contents.encode(_loaded(record["values"], device), record["dtype"])
 
+    codes, scales = _loaded(record["codes"], device), _loaded(record["scales"], device)
+    zero_points = record["zero_points"] and _loaded(record["zero_points"], device)
     if record["format"] in ("int4", "mxfp4"):
-        stored = split_nibbles(stored.view(torch.uint8)).view(stored.dtype)
-        if stored.dtype == torch.int8:
-            stored = stored.bitwise_xor_(8).sub_(8)  # From four bits in two's complement.
-    scales, zero_points = (
-        None if record[name] is None else record[name].to(device)
-        for name in ("scales", "zero_points")
-    )
-    codes = stored[..., : record["columns"]]
+        codes = split_nibbles(codes.view(torch.uint8)).view(codes.dtype)[..., : record["columns"]]
+        if codes.dtype == torch.int8:
+            codes = codes.bitwise_xor_(8).sub_(8)  # From four bits in two's complement.
     plain = from_tensors(record["format"], codes, scales, zero_points, record["group_size"])
     return Contents.encode(plain, record["dtype"])
+
+
+def _stored(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+    """On the CPU, as `torch.save` holds a whole model's at once. Plain pickle cannot load fp8."""
+    on_host = tensor if tensor.is_meta else tensor.cpu()
+    return on_host.view(torch.uint8) if tensor.element_size() == 1 else on_host, tensor.dtype
+
+
+def _loaded(stored: tuple[Tensor, torch.dtype], device: torch.device) -> Tensor:
+    return stored[0].to(device).view(stored[1])

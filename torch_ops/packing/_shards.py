@@ -1,18 +1,21 @@
 """Parts of a packed weight, and several joined into one. Both keep every code and scale."""
 
+import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from torch_ops.packing._chunks import has_values
 from torch_ops.packing._codes import Codes, repeated
 from torch_ops.packing._contents import Contents, Plain, matrix_of
 from torch_ops.packing._operations import alias, view_of
 from torch_ops.packing._scheme import SMALLEST_GROUP, WHOLE, count_groups
-from torch_ops.packing._weight import PackedWeight, implements, refusal
+from torch_ops.packing._tracing import has_values
+from torch_ops.packing._weight import PackedWeight, implements, overrides, refusal
 
 aten = torch.ops.aten
 
@@ -74,6 +77,18 @@ def _stack(weights: Sequence[Tensor], dim: int = 0) -> PackedWeight:
     plains = [_indexed(each._contents.decode(), None) for each in packed]
     joined = _joined(plains, _STACK)
     return PackedWeight(Contents.encode(joined, packed[0].dtype), packed[0]._is_transposed)
+
+
+def _detached(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    """Autograd takes a shard for a view, which would keep the whole weight in memory."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tree_map_only(PackedWeight, Tensor.detach, function(*args, **kwargs))
+
+
+overrides(Tensor.__getitem__)(functools.partial(_detached, Tensor.__getitem__))
+for _name in ("narrow", "select", "unbind", "chunk", "split", "split_with_sizes", "tensor_split"):
+    for _function in (getattr(Tensor, _name), getattr(torch, _name)):
+        overrides(_function)(functools.partial(_detached, _function))
 
 
 def _axis(weight: PackedWeight, dim: int) -> int:

@@ -20,6 +20,7 @@ from torch_ops.packing._contents import Contents, unpack
 from torch_ops.packing._layout import Layout
 from torch_ops.packing._rounding import round_to_codes
 from torch_ops.packing._scheme import Format, GroupSize, Scheme, check_format, parse_group_size
+from torch_ops.packing._tracing import outside_graphs
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
@@ -62,6 +63,7 @@ class PackedWeight(Tensor):
         return weight
 
     @staticmethod
+    @outside_graphs
     def from_codes(
         format: Format,
         codes: Tensor,
@@ -95,6 +97,7 @@ class PackedWeight(Tensor):
         check_matrices(op, "codes", codes)
         return PackedWeight(Contents.encode(codes, dtype))
 
+    @outside_graphs
     def to_codes(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """``from_codes``' codes (one for each element), scales and zero points.
 
@@ -186,6 +189,7 @@ class PackedWeight(Tensor):
         return PackedWeight._wrap(contents, is_transposed, outer_size, outer_stride)
 
     @classmethod
+    @outside_graphs
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -195,6 +199,7 @@ class PackedWeight(Tensor):
             return function(*args, **(kwargs or {}))
 
     @classmethod
+    @outside_graphs
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -207,6 +212,7 @@ class PackedWeight(Tensor):
         return result
 
 
+@outside_graphs
 def pack(
     weight: Tensor,
     format: Format,
