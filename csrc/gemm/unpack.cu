@@ -27,9 +27,9 @@ __device__ __forceinline__ void store_chunk(const typename Decoder<Element>::Chu
   if (columns_left >= kChunkColumns && reinterpret_cast<std::uintptr_t>(to) % kPackBytes == 0) {
 #pragma unroll
     for (int i = 0; i < kChunkColumns; i += kWidth) {
-      device::Pack<Element> pack;
-      memcpy(&pack, chunk.values + i, kPackBytes);
-      device::store_pack(to + i, pack);
+      uint4 words;
+      memcpy(&words, chunk.values + i, kPackBytes);
+      __stwb(reinterpret_cast<uint4*>(to + i), words);  // nvcc would split a plain store here.
     }
     return;
   }

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*jit.scr
 
 SIDE = 8
 ONE, VECTOR, MATRIX, BATCH = (1,), (SIDE,), (SIDE, SIDE), (2, SIDE, SIDE)
+# A packed MATRIX: its format, and its bytes, which are 16 x 64 codes and 16 float32 factors.
+INT8, BYTES = [1, SIDE, SIDE, 3, 0, 0, 0, 0], (1088,)
 
 
 def identity(x):
@@ -33,6 +35,27 @@ def two_layers(x, weights, biases):
     return sum(linear_multi(x, [weights, weights], [biases, None]))
 
 
+def unpacked(weight):
+    return torch.ops.torch_ops.unpack(weight, INT8, torch.float32)
+
+
+def packed_layer(x, weight, bias, residual, out=None):
+    arguments = (x, weight, INT8, bias, None, residual)
+    if out is None:
+        return torch.ops.torch_ops.packed_linear(*arguments)
+    return torch.ops.torch_ops.packed_linear_out(out, *arguments)
+
+
+def packed_gated_layer(x, gate_weight, up_weight):
+    return torch.ops.torch_ops.packed_gated_linear(x, gate_weight, up_weight, INT8 * 2)
+
+
+def two_packed_layers(x, weights, biases):
+    return sum(
+        torch.ops.torch_ops.packed_linear_multi(x, [weights, weights], INT8 * 2, [biases, None])
+    )
+
+
 # Each operator's call, and the shapes of its tensors.
 LAYER = {"x": BATCH, "weight": MATRIX, "bias": VECTOR, "residual": BATCH}
 PRODUCT = {"a": BATCH, "b": MATRIX, "c": BATCH}
@@ -41,6 +64,14 @@ CALLS = {
     "linear_out": (linear, LAYER | {"out": BATCH}),
     "gated_linear": (gated_linear, {"x": BATCH, "gate_weight": MATRIX, "up_weight": MATRIX}),
     "linear_multi": (two_layers, {"x": BATCH, "weights": MATRIX, "biases": VECTOR}),
+    "packed_linear": (packed_layer, LAYER | {"weight": BYTES}),
+    "packed_linear_out": (packed_layer, LAYER | {"weight": BYTES, "out": BATCH}),
+    "packed_gated_linear": (
+        packed_gated_layer,
+        {"x": BATCH, "gate_weight": BYTES, "up_weight": BYTES},
+    ),
+    "packed_linear_multi": (two_packed_layers, {"x": BATCH, "weights": BYTES, "biases": VECTOR}),
+    "unpack": (unpacked, {"weight": BYTES}),
     "gemm": (gemm, PRODUCT),
     "gemm_out": (gemm, PRODUCT | {"out": BATCH}),
     "scale": (lambda x: scale(x, 2), {"x": BATCH}),
@@ -63,8 +94,17 @@ FREED = "the storage of {}(\\[0\\])? is too small for its shape .* freed or shru
 
 def operands(op, device, dtype=torch.float32):
     return {
-        name: torch.ones(shape, device=device, dtype=dtype) for name, shape in CALLS[op][1].items()
+        name: torch.ones(shape, device=device, dtype=torch.uint8 if shape is BYTES else dtype)
+        for name, shape in CALLS[op][1].items()
     }
+
+
+def learnable(tensor):
+    return tensor.requires_grad_(tensor.is_floating_point())
+
+
+def gradients_of(result, arguments):
+    return torch.autograd.grad(result.sum(), [x for x in arguments.values() if x.requires_grad])
 
 
 def freed(tensor, kept_bytes=0):
@@ -116,24 +156,24 @@ def test_freed_storage_is_refused(device, op, loss):
             arguments = operands(op, device)
             arguments[name] = LOSSES[loss](arguments[name])
             if not op.endswith("_out"):
-                arguments[name].requires_grad_()
+                learnable(arguments[name])
             with mode:
                 assert_refused(op, arguments, name, FREED.format(name))
 
 
-DIFFERENTIABLE = [op for op in CALLS if not re.search(r"_(out|product)|_($|\.)", op)]
+DIFFERENTIABLE = [op for op in CALLS if not re.search(r"_(out|product)|_($|\.)|unpack", op)]
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_storage_freed_before_backward_is_refused_or_not_read(device, op):
     def gradients(lost):
         arguments = {
-            name: permuted(tensor).requires_grad_() for name, tensor in operands(op, device).items()
+            name: learnable(permuted(tensor)) for name, tensor in operands(op, device).items()
         }
         result = CALLS[op][0](**arguments)
         if lost:
             freed(arguments[lost])
-        return torch.autograd.grad(result.sum(), [*arguments.values()])
+        return gradients_of(result, arguments)
 
     expected = gradients(None)
     for name in CALLS[op][1]:
@@ -148,6 +188,9 @@ READ_BY_BACKWARD = {
     "linear": ("x", "weight"),
     "gated_linear": ("x", "gate_weight", "up_weight"),
     "linear_multi": ("x", "weights"),
+    "packed_linear": ("weight",),
+    "packed_gated_linear": ("x", "gate_weight", "up_weight"),
+    "packed_linear_multi": ("weights",),
     "gemm": ("a", "b"),
     "scale.Tensor": ("x", "a"),
     "saxpy.Tensor": ("x", "a"),
@@ -170,9 +213,9 @@ class WithGradient(torch.autograd.Function):
 def test_a_sparse_gradient_is_taken_and_a_freed_one_refused(device, op):
     def gradients(convert):
         torch.manual_seed(0)
-        arguments = {name: each.requires_grad_() for name, each in operands(op, device).items()}
+        arguments = {name: learnable(each) for name, each in operands(op, device).items()}
         result = WithGradient.apply(CALLS[op][0](**arguments), convert)
-        return torch.autograd.grad(result.sum(), [*arguments.values()])
+        return gradients_of(result, arguments)
 
     dense = [each.to_dense() for each in gradients(torch.Tensor.to_sparse)]
     assert all(map(torch.equal, dense, gradients(lambda upstream: upstream)))
@@ -199,10 +242,14 @@ def test_freed_storage_is_refused_by_the_other_derivatives(device, op):
         def of_all(tensor, others, name=name):
             return call(**{name: tensor}, **others).sum()
 
-        with pytest.raises(RuntimeError, match=FREED.format(name)):
-            torch.func.grad(of_all)(lost, arguments)
+        if lost.is_floating_point():
+            with pytest.raises(RuntimeError, match=FREED.format(name)):
+                torch.func.grad(of_all)(lost, arguments)
         with forward_ad.dual_level():
-            duals = {key: forward_ad.make_dual(x, x.clone()) for key, x in arguments.items()}
+            duals = {
+                key: forward_ad.make_dual(x, x.clone()) if x.is_floating_point() else x
+                for key, x in arguments.items()
+            }
             with pytest.raises(RuntimeError, match=FREED.format(name)):
                 of_all(lost, duals)
 
@@ -289,7 +336,7 @@ def test_other_layouts_are_refused(device, op, kind):
         pytest.skip("MKL-DNN tensors need its build, and lie on the CPU")
     for name in CALLS[op][1]:
         arguments = operands(op, device)
-        other = arguments[name] = LAYOUTS[kind](arguments[name])
+        other = arguments[name] = LAYOUTS[kind](arguments[name].float())
         message = f"expected a dense tensor as {name}(\\[0\\])?, got {kind}\\. Convert it with"
         for requires_grad in {False, other.is_floating_point() and not op.endswith("_out")}:
             other.requires_grad_(requires_grad)

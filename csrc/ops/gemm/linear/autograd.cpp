@@ -29,6 +29,9 @@ bool pytorch_may_drop_terms(const LinearCall& call) {
 
 class DenseWeight {
  public:
+  struct LinearFunction : LinearGradients<LinearFunction, DenseWeight> {};
+  struct GatedFunction : GatedGradients<GatedFunction, DenseWeight> {};
+
   static void save(AutogradContext* /*context*/, const char* /*key*/, const LinearCall& /*layer*/) {
   }
   DenseWeight(AutogradContext* /*context*/, const char* /*key*/, const Tensor& saved)

@@ -1,6 +1,9 @@
 // Gradients of linear operators. What differs with the kind of weight is in a class like this:
 //
 //   struct Weight {
+//     // Not aliases, since a grad_fn shows their names.
+//     struct LinearFunction : LinearGradients<LinearFunction, Weight> {};
+//     struct GatedFunction : GatedGradients<GatedFunction, Weight> {};
 //     // Keeps what the backward pass needs besides the weight's tensor, and brings it back.
 //     static void save(AutogradContext* context, const char* key, const Layer& layer);
 //     Weight(AutogradContext* context, const char* key, const Tensor& saved);
@@ -29,8 +32,8 @@ Tensor computed_in(at::ScalarType dtype, const LinearCall& call);
 
 // These functions compute nothing in their forward. So each of linear_multi's results can have a
 // graph of its own, as if it came from a separate layer.
-template <class Weight>
-class LinearFunction : public torch::autograd::Function<LinearFunction<Weight>> {
+template <class Self, class Weight>
+class LinearGradients : public torch::autograd::Function<Self> {
   static constexpr int kArguments = 6;
 
  public:
@@ -82,8 +85,8 @@ class LinearFunction : public torch::autograd::Function<LinearFunction<Weight>> 
   }
 };
 
-template <class Weight>
-class GatedFunction : public torch::autograd::Function<GatedFunction<Weight>> {
+template <class Self, class Weight>
+class GatedGradients : public torch::autograd::Function<Self> {
   static constexpr int kArguments = 5;
 
  public:
@@ -139,13 +142,13 @@ Tensor stand_in_for(const Call& call) {
 
 template <class Weight, OneLayer Call>
 Tensor record(const Call& call, const Tensor& result) {
-  return LinearFunction<Weight>::apply(call.x, call.weight, call.bias, call.residual, &call,
+  return Weight::LinearFunction::apply(call.x, call.weight, call.bias, call.residual, &call,
                                        &result);
 }
 
 template <class Weight, GatedLayer Call>
 Tensor record(const Call& call, const Tensor& result) {
-  return GatedFunction<Weight>::apply(call.x, call.gate_weight, call.up_weight, &call, &result);
+  return Weight::GatedFunction::apply(call.x, call.gate_weight, call.up_weight, &call, &result);
 }
 
 // `layer` has the result's shape and dtype.

@@ -19,6 +19,9 @@ Tensor straight_through(const Tensor& x, at::ScalarType wide) {
 
 class PackedWeight {
  public:
+  struct LinearFunction : LinearGradients<LinearFunction, PackedWeight> {};
+  struct GatedFunction : GatedGradients<GatedFunction, PackedWeight> {};
+
   static void save(AutogradContext* context, const char* key, const PackedCall& layer) {
     context->saved_data[key] = layer.format;
     context->saved_data["quantize_x"] = layer.quantize_x;
