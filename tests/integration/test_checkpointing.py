@@ -17,7 +17,7 @@ from torch_ops import gated_linear, gemm, linear, nn
 
 aten, ours = torch.ops.aten, torch.ops.torch_ops
 PRODUCTS = dict.fromkeys([aten.mm, aten.addmm, aten.bmm, ours.linear, ours.gemm], 1)
-PRODUCTS[ours.gated_linear] = 2
+PRODUCTS |= {ours.gated_linear: 2, ours.packed_linear: 1}
 
 
 def every_other_product():
@@ -75,7 +75,7 @@ class ProductCounter(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is ours.linear_multi.default:
+        if op.overloadpacket in (ours.linear_multi, ours.packed_linear_multi):
             self.products += len(args[1])
         self.products += PRODUCTS.get(op.overloadpacket, 0)
         return op(*args, **kwargs or {})

@@ -54,7 +54,9 @@ def apply_layer(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
     if getattr(layer, "quantize_x", False):  # No other route would round x.
         options: dict[str, Any] = {"batch_invariant": batch_invariant, "quantize_x": True}
         if isinstance(weight, Proxy):
-            return weight.tracer.create_proxy("call_function", linear, (x, weight, bias), options)
+            operands = (x, weight, bias)
+            call: Tensor = weight.tracer.create_proxy("call_function", linear, operands, options)
+            return call
         return linear(x, weight, bias, **options)
     if is_served(x) and is_served_layer(weight, bias):
         return linear(x, weight, bias, batch_invariant=batch_invariant)
@@ -111,7 +113,7 @@ class Linear(torch.nn.Linear):
         return result
 
     def extra_repr(self) -> str:
-        weight = self._parameters.get("weight")
+        weight: Any = self._parameters.get("weight")
         packing = [f"format={weight.format!r}"] if isinstance(weight, PackedWeight) else []
         modes = [
             f"{mode}=True" for mode in ("batch_invariant", "quantize_x") if getattr(self, mode)

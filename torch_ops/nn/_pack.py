@@ -61,7 +61,8 @@ def pack(
     _check_options(choice, options, quantize_x)
     _check_weights(model, choice, format)
 
-    bytes_saved, errors, not_packed = 0, {}, choice.left_out
+    errors: dict[str, float] = {}
+    bytes_saved, not_packed = 0, choice.left_out
     for layers in _with_bar(choice.groups, "Packing", progress):
         saved, error = _pack_shared_weight([*layers.values()], options)
         if saved:
@@ -146,7 +147,7 @@ def _relative_error(packed: PackedWeight, dense: Tensor) -> float:
 
 def _holders_of_packed_weights(model: Module) -> list[list[tuple[Module, str]]]:
     """The modules and attributes that hold each."""
-    holders = collections.defaultdict(list)
+    holders: dict[int, list[tuple[Module, str]]] = collections.defaultdict(list)
     for module in model.modules():
         for key, parameter in module._parameters.items():
             if isinstance(parameter, PackedWeight):

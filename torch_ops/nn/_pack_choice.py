@@ -144,6 +144,7 @@ def _holders_by_memory(modules: dict[str, Module]) -> list[list[tuple[str, str]]
     holders = collections.defaultdict(list)
     for name, module in modules.items():
         for key, tensor in (module._parameters | module._buffers).items():
-            if type(tensor) in (Parameter, Tensor) and tensor.layout is torch.strided:
+            is_plain = type(tensor) in (Parameter, Tensor)
+            if tensor is not None and is_plain and tensor.layout is torch.strided:
                 holders[tensor.device, tensor.data_ptr()].append((name, key))
     return [*holders.values()]

@@ -62,8 +62,8 @@ class Survey:
             outcome = f"it raises, since it cannot be batch-invariant: {route.reason}"
         elif route.backend == Backend.NONE:
             outcome = f"left to F.linear, since {route.reason}"
-        elif reason := _why_unpacked(layer, route):
-            outcome = f"unpacked a slice at a time and no faster, since {reason}"
+        elif why_unpacked := _why_unpacked(layer):
+            outcome = why_unpacked
         elif route.backend == Backend.CUBLASLT:
             outcome = f"on cuBLASLt and no faster, since {route.reason}"
         else:
@@ -158,13 +158,11 @@ def _packing_of(layer: Any) -> str:
     return ", ".join([weight.format, *groups, bits, *["quantize_x"] * layer.quantize_x])
 
 
-def _why_unpacked(layer: Any, route: LinearRoute) -> str | None:
-    """Why a packed layer on a GPU does not run on the Hopper kernel."""
+def _why_unpacked(layer: Any) -> str | None:
+    """Why a packed layer on a GPU does not run on the Hopper kernel, and what runs instead."""
     weight = layer.weight
     if not isinstance(weight, PackedWeight) or weight._layout is None or not weight.is_cuda:
         return None
-    if route.backend != Backend.HOPPER:
-        return route.reason
     x = torch.empty(1, matrix_of(layer).shape[1], dtype=weight.dtype, device=weight.device)
     options = (None, None, None, None, False, None, layer.quantize_x)
     explanation = explain_packed(x, weight._data, weight._layout, *options)

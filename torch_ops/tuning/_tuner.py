@@ -101,7 +101,7 @@ def tune(
             stopwatch = PlanStopwatch(*layer)
             if layer.weight_format and not stopwatch.plans(x := stopwatch.inputs(1)):
                 warnings.warn(
-                    f"tune: leaving out {layer.n} x {layer.k} as {layer.weight_format}, since "
+                    f"tune: leaving out {layer.n} x {layer.k} as {layer.weight_format}: "
                     f"{EXPLAIN.ask(x, stopwatch.weights[0]).reason}",
                     stacklevel=2,
                 )
