@@ -29,8 +29,8 @@ bool pytorch_may_drop_terms(const LinearCall& call) {
 
 class DenseWeight {
  public:
-  struct LinearFunction : LinearGradients<LinearFunction, DenseWeight> {};
-  struct GatedFunction : GatedGradients<GatedFunction, DenseWeight> {};
+  struct LinearFunction : LinearGradients<DenseWeight> {};
+  struct GatedFunction : GatedGradients<DenseWeight> {};
 
   static void save(AutogradContext* /*context*/, const char* /*key*/, const LinearCall& /*layer*/) {
   }

@@ -2,8 +2,8 @@
 //
 //   struct Weight {
 //     // Not aliases, since a grad_fn shows their names.
-//     struct LinearFunction : LinearGradients<LinearFunction, Weight> {};
-//     struct GatedFunction : GatedGradients<GatedFunction, Weight> {};
+//     struct LinearFunction : LinearGradients<Weight> {};
+//     struct GatedFunction : GatedGradients<Weight> {};
 //     // Keeps what the backward pass needs besides the weight's tensor, and brings it back.
 //     static void save(AutogradContext* context, const char* key, const Layer& layer);
 //     Weight(AutogradContext* context, const char* key, const Tensor& saved);
@@ -32,8 +32,8 @@ Tensor computed_in(at::ScalarType dtype, const LinearCall& call);
 
 // These functions compute nothing in their forward. So each of linear_multi's results can have a
 // graph of its own, as if it came from a separate layer.
-template <class Self, class Weight>
-class LinearGradients : public torch::autograd::Function<Self> {
+template <class Weight>
+class LinearGradients : public torch::autograd::Function<typename Weight::LinearFunction> {
   static constexpr int kArguments = 6;
 
  public:
@@ -85,8 +85,8 @@ class LinearGradients : public torch::autograd::Function<Self> {
   }
 };
 
-template <class Self, class Weight>
-class GatedGradients : public torch::autograd::Function<Self> {
+template <class Weight>
+class GatedGradients : public torch::autograd::Function<typename Weight::GatedFunction> {
   static constexpr int kArguments = 5;
 
  public:

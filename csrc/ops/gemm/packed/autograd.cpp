@@ -19,8 +19,8 @@ Tensor straight_through(const Tensor& x, at::ScalarType wide) {
 
 class PackedWeight {
  public:
-  struct LinearFunction : LinearGradients<LinearFunction, PackedWeight> {};
-  struct GatedFunction : GatedGradients<GatedFunction, PackedWeight> {};
+  struct LinearFunction : LinearGradients<PackedWeight> {};
+  struct GatedFunction : GatedGradients<PackedWeight> {};
 
   static void save(AutogradContext* context, const char* key, const PackedCall& layer) {
     context->saved_data[key] = layer.format;

@@ -101,7 +101,7 @@ void multiply_factors(Factors layers, at::ScalarType dtype, const Tensor& out) {
   const Tensor x = as_matrix(first.x);
   const Tensor residual = first.has_residual() ? as_matrix(*first.residual) : Tensor();
   const Tensor results = out.view({x.size(0), out.size(-1)});
-  std::vector<Unpacker> unpackers;
+  c10::SmallVector<Unpacker, 2> unpackers;
   for (const PackedCall& layer : layers) {
     unpackers.emplace_back(layer.weight, layer.format, dtype, /*is_relative=*/bytes_of(dtype) == 2);
   }
@@ -110,7 +110,7 @@ void multiply_factors(Factors layers, at::ScalarType dtype, const Tensor& out) {
     const ScaledRows tokens = first.quantize_x ? quantized_rows(part_of(x, 0, batch), dtype)
                                                : ScaledRows{part_of(x, 0, batch).to(dtype)};
     for_each_piece(results.size(1), slicing.slice_rows, [&](Range rows) {
-      std::vector<Slice> slices;
+      c10::SmallVector<Slice, 2> slices;
       for (std::size_t i = 0; i < layers.size(); ++i)
         slices.emplace_back(layers[i], unpackers[i], rows);
       for_each_piece(batch.size(), slicing.panel_tokens, [&](Range panel) {

@@ -27,11 +27,13 @@ void unpack_strip(const packed::Decoder<Element>& decoder, std::int64_t strip) {
   for (std::int64_t row = strip * packed::kStripRows; row < (strip + 1) * packed::kStripRows;
        ++row) {
     if (!decoder.job().rows.contains(row)) continue;
-    for (std::int64_t column = columns.begin; column < columns.end; column += kChunkColumns) {
-      std::copy_n(decoder.chunk(row, column).values,
-                  std::min<std::int64_t>(kChunkColumns, columns.end - column),
-                  decoder.destination(row, column));
+    Element* to = decoder.destination(row, columns.begin);
+    std::int64_t column = columns.begin;
+    for (; column + kChunkColumns <= columns.end; column += kChunkColumns) {
+      to = std::copy_n(decoder.chunk(row, column).values, kChunkColumns, to);
     }
+    if (column < columns.end)
+      std::copy_n(decoder.chunk(row, column).values, columns.end - column, to);
   }
   constexpr int kSpanColumns = packed::kSpanTiles * packed::kTileColumns;
   for (std::int64_t span = columns.begin / kSpanColumns; span * kSpanColumns < columns.end;

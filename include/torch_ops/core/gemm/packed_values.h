@@ -67,15 +67,16 @@ TORCH_OPS_HOST_DEVICE To with_bits_of(From from) {
   return to;
 }
 
-// A finite number of a narrow floating-point type. It passes through no subnormal float, which a
-// CPU handles slowly or flushes to zero.
+// A finite number of a narrow floating-point type. It takes no branch, and passes through no
+// subnormal float, which a CPU handles slowly or flushes to zero: a subnormal number is read with
+// a leading 1, which is then taken away.
 template <int kExponentBits, int kMantissaBits>
 TORCH_OPS_HOST_DEVICE float widened(std::uint32_t sign, std::uint32_t magnitude) {
-  constexpr std::uint32_t kSmallestNormal = (129U - (1U << (kExponentBits - 1))) << 23;
-  const std::uint32_t bits = (magnitude << (23 - kMantissaBits)) + kSmallestNormal;
-  const float value = magnitude >> kMantissaBits != 0
-                          ? with_bits_of<float>(bits - (1U << 23))
-                          : with_bits_of<float>(bits) - with_bits_of<float>(kSmallestNormal);
+  constexpr std::uint32_t kRebias = 128U - (1U << (kExponentBits - 1));
+  const auto is_subnormal = static_cast<std::uint32_t>(magnitude >> kMantissaBits == 0);
+  const std::uint32_t exponent = (kRebias + is_subnormal) << 23;
+  const float value = with_bits_of<float>((magnitude << (23 - kMantissaBits)) + exponent) -
+                      with_bits_of<float>(is_subnormal * exponent);
   return with_bits_of<float>(with_bits_of<std::uint32_t>(value) | sign << 31);
 }
 
