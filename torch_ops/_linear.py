@@ -58,7 +58,9 @@ def linear(
     result = None if quantize_x or is_dynamo_compiling() else try_linear(*arguments)
     if result is None:
         if quantize_x or isinstance(weight, PackedWeight):
-            return packed.linear(*arguments, quantize_x)
+            return packed.linear(
+                x, weight, bias, activation, residual, out_dtype, batch_invariant, plan, quantize_x
+            )
         check_is_a_name("linear", activation)
         check_out_dtype("linear", out_dtype)
         result = torch.ops.torch_ops.linear.default(*arguments)

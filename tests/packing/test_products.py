@@ -140,6 +140,14 @@ def test_no_sum_or_scale_passes_through_float16(variant, scale, device):
     torch.testing.assert_close(result.double(), expected, rtol=1e-3, atol=0)
 
 
+def test_a_row_keeps_its_small_scales_beside_large_ones(device):
+    scales = torch.tensor([[2.0**-24, 2.0**15]], device=device)
+    codes = torch.full((1, 64), 7, dtype=torch.int8, device=device)
+    weight = PackedWeight.from_codes("int4", codes, scales, dtype=torch.float16)
+    x = 200 * torch.eye(2, dtype=torch.float16, device=device).repeat_interleave(32, dim=1)
+    assert_equal(linear(x, weight, out_dtype=torch.float32), 200 * 32 * 7 * scales.t())
+
+
 def test_quantize_x_reaches_every_op(device):
     weight, value = exact_weight(FP8, 32, 64, device=device)
     x = ternary(5, 64, device=device) * 17  # Which e4m3 rounds to 16, when the scale is 1.

@@ -28,6 +28,7 @@ def test_round_trip(variant, device):
         assert type(loaded) is PackedWeight
         assert (loaded.dtype, loaded.device) == (weight.dtype, weight.device)
         assert (loaded.format, loaded.group_size) == (weight.format, weight.group_size)
+        assert loaded._layout == weight._layout or variant.format == "lossless"
         assert_equal(loaded.unpack(torch.float64), value)
         assert torch.equal(pickle.loads(pickle.dumps(weight)), weight)
 

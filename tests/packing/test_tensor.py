@@ -35,6 +35,7 @@ def test_copies_stay_packed_and_own_their_bytes(variant, device):
     weight = variant.pack(gaussian(32, 256))
     assert weight.nbytes < 0.8 * 32 * 256 * 2
     assert f"'{variant.format}'" in repr(weight) == f"{weight}"
+    assert_equal(weight.new_zeros(3), torch.zeros(3, dtype=torch.bfloat16))
     assert weight.to("cpu") is weight.contiguous() is weight
     for copied in (weight.clone(), copy.deepcopy(weight), weight.to(device, copy=True)):
         assert_packed_like(copied, weight)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -37,4 +38,4 @@ def in_groups(matrix: Tensor, columns: int) -> Tensor:
     """`[..., K]` as `[..., groups, columns]`, with zeros to fill a ragged group. -1 is all of K."""
     k = matrix.shape[-1]
     columns = columns if 0 < columns < k else k
-    return padded(matrix, columns=columns).unflatten(-1, (-(-k // columns), columns))
+    return torch.unflatten(padded(matrix, columns=columns), -1, (-(-k // columns), columns))

@@ -41,6 +41,8 @@ class Codes(NamedTuple):
 def check_tensor(op: str, name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{op}: expected a tensor as {name}, got {type(value).__name__}")
+    if hasattr(value, "__tensor_flatten__"):  # Such as a DTensor.
+        raise TypeError(f"{op}: expected a plain tensor as {name}, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise ValueError(f"{op}: expected a dense tensor as {name}, got a sparse or nested one")
     if value.dtype not in dtypes:

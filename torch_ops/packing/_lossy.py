@@ -135,7 +135,7 @@ def _too_wide(plain: Codes) -> int:
 
 def _by_strip(values: Tensor, is_interleaved: bool) -> Tensor:
     """`[..., N, groups]` as `[..., groups, strips, bytes]`. Interleaved rows go 0, 8, 1, 9, ..."""
-    halves = padded(values, rows=STRIP_ROWS).mT.unflatten(-1, (-1, 2, 8))
+    halves = torch.unflatten(padded(values, rows=STRIP_ROWS).mT, -1, (-1, 2, 8))
     return (halves.mT if is_interleaved else halves).flatten(-2).contiguous().view(torch.uint8)
 
 

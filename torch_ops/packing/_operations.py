@@ -1,5 +1,6 @@
 """What PyTorch's own functions do with a packed weight, but for sharding it."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -181,7 +182,9 @@ def _fitted(target: PackedWeight, source: Tensor) -> Contents:
     plain: Plain
     if isinstance(source, PackedWeight) and source._is_transposed == target._is_transposed:
         check_dtype("PackedWeight.copy_", source.format, old.dtype)
-        if source._contents.layout == old.layout:
+        # A compiled graph could write the bytes, but not a new scheme.
+        is_describable = source._contents.scheme == old.scheme or not is_traced(old.data)
+        if source._contents.layout == old.layout and is_describable:
             return source._contents
         plain = source._contents.with_data(source._data.to(device)).decode()
     else:
@@ -207,6 +210,14 @@ def _rounded_like(old: Contents, values: Tensor) -> Plain:
 
 
 # Reading.
+
+
+def _new_tensor(operator: Any, weight: PackedWeight, *args: object, **kwargs: object) -> Any:
+    return operator(weight._data.new_empty(0, dtype=weight.dtype), *args, **kwargs)
+
+
+for _new in (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full):
+    implements(_new.default)(functools.partial(_new_tensor, _new.default))
 
 
 @implements(aten.equal.default)
@@ -264,5 +275,5 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: A
     is_layer = isinstance(mat2, PackedWeight) and mat1.dim() == 2 and input.shape == mat2.shape[1:]
     if is_layer and alpha == beta == 1:
         return _products.linear(mat1, mat2.mT, input)
-    product = _mm(mat1, mat2) * alpha
+    product: Tensor = _mm(mat1, mat2) * alpha
     return product if beta == 0 else product.add_(input, alpha=beta)

@@ -1,15 +1,21 @@
 """The linear ops for packed weights, alone or beside dense ones."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
-from torch_ops import _ops
 from torch_ops._activations import check_is_a_name
 from torch_ops._numbers import check_out_dtype
+from torch_ops._ops import (
+    try_packed_gated_linear,
+    try_packed_linear,
+    try_packed_linear_multi,
+    try_packed_linear_out,
+)
 from torch_ops.packing._weight import PackedWeight, refusal
 
 _operators = torch.ops.torch_ops
@@ -26,13 +32,17 @@ def linear(
     plan: str | None = None,
     quantize_x: bool = False,
 ) -> Tensor:
-    options = (bias, activation, residual, out_dtype, batch_invariant, plan, quantize_x)
     result: Tensor | None
     if not is_dynamo_compiling() and (ready := _ready(x, weight)):
-        result = _ops.try_packed_linear(x, *ready, *options)
+        data, form = ready
+        # Spelt out, since a starred call would add to the host time.
+        result = try_packed_linear(
+            x, data, form, bias, activation, residual, out_dtype, batch_invariant, plan, quantize_x
+        )
         if result is not None:
             return result
 
+    options = (bias, activation, residual, out_dtype, batch_invariant, plan, quantize_x)
     check_is_a_name("linear", activation)
     check_out_dtype("linear", out_dtype)
     _check_are_dense("linear", x, bias, residual)
@@ -45,8 +55,7 @@ def linear(
         result = _operators.linear.default(x, data, *options[:-1])
     else:
         result = _operators.packed_linear.default(x, data, layout, *options)
-    assert result is not None
-    return result
+    return cast(Tensor, result)
 
 
 def linear_out(
@@ -63,7 +72,7 @@ def linear_out(
 ) -> None:
     options = (bias, activation, residual, out_dtype, batch_invariant, plan, quantize_x)
     ready = None if is_dynamo_compiling() else _ready(x, weight)
-    if ready and _ops.try_packed_linear_out(out, x, *ready, *options) is not None:
+    if ready and try_packed_linear_out(out, x, *ready, *options) is not None:
         return
 
     check_is_a_name("linear", activation)
@@ -87,8 +96,9 @@ def gated_linear(
 ) -> Tensor:
     options = (activation, batch_invariant, plan, quantize_x)
     result: Tensor | None
-    if not is_dynamo_compiling() and (a := _ready(x, gate_weight)) and (b := _ready(x, up_weight)):
-        result = _ops.try_packed_gated_linear(x, a[0], b[0], a[1] + b[1], *options)
+    first = None if is_dynamo_compiling() else _ready(x, gate_weight)
+    if first and (second := _ready(x, up_weight)):
+        result = try_packed_gated_linear(x, first[0], second[0], first[1] + second[1], *options)
         if result is not None:
             return result
 
@@ -111,8 +121,7 @@ def gated_linear(
         gates = linear(x, gate_weight, None, activation, None, wide, batch_invariant, plan)
         ups = linear(x, up_weight, None, None, None, wide, batch_invariant, plan)
         result = (gates * ups).to(_autocast_dtype(x) or x.dtype)
-    assert result is not None
-    return result
+    return cast(Tensor, result)
 
 
 def linear_multi(
@@ -125,14 +134,15 @@ def linear_multi(
 ) -> list[Tensor]:
     options = (batch_invariant, plan, quantize_x)
     if not is_dynamo_compiling():
-        datas, layouts = [], ()
+        datas: list[Tensor] = []
+        layouts: list[int] = []
         for weight in weights:
             if not (ready := _ready(x, weight)):
                 break
             datas.append(ready[0])
             layouts += ready[1]
         else:
-            results = _ops.try_packed_linear_multi(x, datas, layouts, biases, *options)
+            results = try_packed_linear_multi(x, datas, layouts, biases, *options)
             if results is not None:
                 return results
 
@@ -143,28 +153,26 @@ def linear_multi(
             f"got {len(biases)}"
         )
     _check_are_dense("linear_multi", x, *biases)
-    if torch.jit.is_tracing():  # TorchScript's tracer cannot record a list of optional tensors.
+    if is_tracing():  # TorchScript's tracer cannot record a list of optional tensors.
         layers = zip(weights, biases, strict=True)
-        return [linear(x, *layer, None, None, None, *options) for layer in layers]
-    packed: list[tuple[int, Tensor]] = []
-    dense: list[tuple[int, Tensor]] = []
-    formats: list[int] = []
-    for index, weight in enumerate(weights):
-        data, layout = _operand("linear_multi", f"weights[{index}]", x, weight, quantize_x)
-        (dense if layout is None else packed).append((index, data))
-        formats += layout or ()
+        return [linear(x, weight, bias, None, None, None, *options) for weight, bias in layers]
+    operands = [
+        _operand("linear_multi", f"weights[{index}]", x, weight, quantize_x)
+        for index, weight in enumerate(weights)
+    ]
+    packed = [index for index, (_, layout) in enumerate(operands) if layout is not None]
+    dense = [index for index, (_, layout) in enumerate(operands) if layout is None]
 
     by_index: dict[int, Tensor] = {}
     if packed:
-        indices, datas = [each[0] for each in packed], [each[1] for each in packed]
-        own = [biases[index] for index in indices]
-        results = _operators.packed_linear_multi.default(x, datas, formats, own, *options)
-        by_index.update(zip(indices, results, strict=True))
+        datas, own_biases = [operands[i][0] for i in packed], [biases[i] for i in packed]
+        layouts = [number for index in packed for number in operands[index][1]]
+        results = _operators.packed_linear_multi.default(x, datas, layouts, own_biases, *options)
+        by_index.update(zip(packed, results, strict=True))
     if dense:
-        indices, datas = [each[0] for each in dense], [each[1] for each in dense]
-        own = [biases[index] for index in indices]
-        results = _operators.linear_multi.default(x, datas, own, *options[:-1])
-        by_index.update(zip(indices, results, strict=True))
+        datas, own_biases = [operands[i][0] for i in dense], [biases[i] for i in dense]
+        results = _operators.linear_multi.default(x, datas, own_biases, batch_invariant, plan)
+        by_index.update(zip(dense, results, strict=True))
     return [by_index[index] for index in range(len(weights))]
 
 

@@ -30,6 +30,8 @@ def to_record(contents: Contents) -> dict[str, Any]:
     return {
         **record,
         "columns": columns,
+        # An exported program that is saved with the weight counts on it.
+        "scale_precision": contents.layout and contents.layout.group_scale,
         "group_size": scheme.group_size,
         "codes": _stored(codes),
         "scales": _stored(scales),
@@ -59,7 +61,8 @@ def from_record(record: dict[str, Any]) -> Contents:
         if codes.dtype == torch.int8:
             codes = codes.bitwise_xor_(8).sub_(8)  # From four bits in two's complement.
     plain = from_tensors(record["format"], codes, scales, zero_points, record["group_size"])
-    return Contents.encode(plain, record["dtype"])
+    contents = Contents.encode(plain, record["scale_precision"] or record["dtype"])
+    return contents.with_data(contents.data, record["dtype"])
 
 
 def _stored(tensor: Tensor) -> tuple[Tensor, torch.dtype]:

@@ -119,7 +119,7 @@ def _as_slice(part: range) -> slice:
     return slice(part.start, part.stop, part.step)
 
 
-def _indexed(plain: Plain, index: tuple[object, ...] | None) -> Plain:
+def _indexed(plain: Plain, index: Any) -> Plain:
     """The same index into codes, scales and zero points."""
     if not isinstance(plain, Codes):
         return plain[index]

@@ -167,7 +167,7 @@ class PackedWeight(Tensor):
 
     def _attributes(self) -> dict[str, Any]:
         """Those that others have set, such as the one that makes it an `nn.Parameter`."""
-        self._clear_non_serializable_cached_data()
+        self._clear_non_serializable_cached_data()  # type: ignore[no-untyped-call]
         own = ("_contents", "_is_transposed")
         return {name: value for name, value in self.__dict__.items() if name not in own}
 
