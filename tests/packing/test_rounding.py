@@ -139,6 +139,12 @@ def test_outliers_and_rows_of_zeros_cost_no_more_than_their_escapes(device):
     assert torch.equal(bits(packed.unpack()), bits(weight))
 
 
+def test_weights_that_were_drawn_in_bfloat16_are_packed_despite_their_zeros():
+    drawn = torch.randn(512, 512, dtype=torch.bfloat16)
+    for weight in (drawn, torch.nn.Linear(512, 512, dtype=torch.bfloat16).weight):
+        assert pack(weight, "lossless").nbytes < 0.8 * weight.nbytes
+
+
 @pytest.mark.parametrize("unsuited", ["pruned", "small", "one crowded strip"])
 def test_a_weight_that_does_not_suit_stays_at_16_bits(unsuited):
     weight = gaussian(8, 40) if unsuited == "small" else gaussian(2048, 256)

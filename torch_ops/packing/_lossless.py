@@ -17,8 +17,8 @@ from torch_ops.packing._tracing import has_values
 _WINDOW = 8
 _POSITION_BITS = 15
 
-# With more escapes than this, a product would be slower than from 16 bits.
-_MOST_ESCAPES = 0.005
+# Each escape slows a product down. This just admits bfloat16 randn on the CPU, with 0.6% of zeros.
+_MOST_ESCAPES = 0.007
 _LEAST_SAVING = 0.1
 # Room in each strip for each column, 0.06 bits a weight, so that another weight usually fits.
 _SPARE_ESCAPES = 0.03
