@@ -56,6 +56,19 @@ __device__ __forceinline__ int thread_feature() {
   return thread / kWarpThreads * 16 + thread % kWarpThreads / 4;
 }
 
+// The first of this thread's two tokens in a fragment. The other is the next.
+__device__ __forceinline__ int thread_token() { return consumer_thread() % 4 * 2; }
+
+// With zeros that the compiler does not see, or it would set a loop's first pass apart.
+template <class Config>
+__device__ __forceinline__ void clear(typename Config::Accumulators& sums) {
+#pragma unroll
+  for (auto& mma_tile : sums) {
+#pragma unroll
+    for (float& sum : mma_tile) sum = device::opaque(0);
+  }
+}
+
 // Named barrier 1 is for all consumers, and each has one of its own after that.
 template <class Config>
 __device__ __forceinline__ void sync_all_consumers() {

@@ -44,8 +44,10 @@ CompiledKernel assemble_packed(DType dtype, WeightEncoding encoding) {
 
 template <int kRow>
 CompiledKernel compiled_kernel(DType dtype, [[maybe_unused]] WeightEncoding encoding) {
-  if constexpr (kKernels[kRow].weights.is_packed) {
+  if constexpr (kKernels[kRow].weights.operands == Operands::kDecoded) {
     return assemble_packed<kRow>(dtype, encoding);
+  } else if constexpr (kKernels[kRow].weights.operands == Operands::kFloat8) {
+    return assemble<kRow, WeightEncoding::kFloat8>(dtype);
   } else {
     return assemble<kRow, WeightEncoding::kDense>(dtype);
   }

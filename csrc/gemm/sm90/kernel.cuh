@@ -28,13 +28,11 @@ struct KernelParams {
   typename Epilogue::Maps epilogue_maps;
 
   static KernelParams of(Launch& launch) {
-    const LinearProblem& problem = launch.group.first();
     KernelParams params{launch.shape.grid, launch.shape.storage, launch.evicts_x_first(),
                         Scheduler::describe(launch)};
     Epilogue::describe(launch, params.epilogue, params.epilogue_maps);
     WeightPath::describe(launch, params.weights, params.weight_maps);
-    params.x_maps = launch.map_dense_operand(launch.pointers.front().x, problem.x, problem.m,
-                                             params.grid.tile.tokens);
+    params.x_maps = launch.map_x();
     return params;
   }
 };

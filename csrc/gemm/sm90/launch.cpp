@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "gemm/sm90/quantize_x.h"
 #include "gemm/sm90/repack.h"
+#include "torch_ops/core/gemm/sm90/quantized_x.h"
 #include "torch_ops/runtime/launch.h"
 
 namespace torch_ops::sm90 {
@@ -13,6 +15,11 @@ OperandMaps OperandMaps::of(const runtime::TmaMatrix& matrix, runtime::TmaBox ti
   tile.rows = static_cast<int>(matrix.rows % tile.rows);
   if (tile.rows > 0) maps.edge = runtime::tensor_map(matrix, tile);
   return maps;
+}
+
+OperandMaps OperandMaps::of_bytes(const void* data, std::int64_t rows, std::int64_t row_bytes,
+                                  int tile_rows) {
+  return of({data, rows, row_bytes / 2, row_bytes}, {tile_rows, kTileK});
 }
 
 OperandMaps Launch::map_dense_operand(const void* data, const MatrixLayout& layout,
@@ -26,6 +33,17 @@ OperandMaps Launch::map_dense_operand(const void* data, const MatrixLayout& layo
     free_workspace += 2 * rows * stride;
   }
   return OperandMaps::of({data, rows, k, 2 * stride}, {tile_rows, kTileK});
+}
+
+OperandMaps Launch::map_x() {
+  const LinearProblem& problem = group.first();
+  const void* x = pointers.front().x;
+  const int tokens = shape.grid.tile.tokens;
+  if (!problem.quantize_x) return map_dense_operand(x, problem.x, problem.m, tokens);
+  quantize_x(x, problem, free_workspace, stream);
+  const QuantizedX quantized(problem);
+  return OperandMaps::of_bytes(free_workspace + quantized.codes_offset, problem.m,
+                               quantized.row_bytes, tokens);
 }
 
 // If each weight tile is read by one cluster, or by up to 4 at the same time.

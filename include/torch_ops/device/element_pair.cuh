@@ -90,4 +90,12 @@ __device__ __forceinline__ std::uint32_t permute_bytes(std::uint32_t low, std::u
   return low;
 }
 
+// One predicated instruction, where the compiler would add a select.
+__device__ __forceinline__ void permute_bytes_if(bool condition, std::uint32_t& low,
+                                                 std::uint32_t high, std::uint32_t selectors) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p prmt.b32 %0, %0, %1, %2; }"
+      : "+r"(low)
+      : "r"(high), "r"(selectors), "r"(static_cast<int>(condition)));
+}
+
 }  // namespace torch_ops::device

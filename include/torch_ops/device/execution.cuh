@@ -5,8 +5,10 @@
 
 namespace torch_ops::device {
 
+inline constexpr unsigned kAllLanes = ~0U;
+
 // The compiler keeps the result, and what follows from it, in uniform registers.
-__device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(~0U, value, 0); }
+__device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // True in one lane of a converged warp. Unlike lane == 0, it tells the compiler so.
 __device__ __forceinline__ bool elect_one_lane() {
@@ -36,6 +38,15 @@ __device__ __forceinline__ T* advanced(T* base, std::uint32_t count, std::uint32
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(stride_bytes));
   __builtin_assume(__isGlobal(base));
   return base;
+}
+
+// With no branch, and no copy that would wait for the load.
+__device__ __forceinline__ void load_if(bool condition, std::uint32_t& to,
+                                        const std::uint32_t* global) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
+               : "+r"(to)
+               : "l"(global), "r"(static_cast<int>(condition))
+               : "memory");
 }
 
 template <int kRegisters>

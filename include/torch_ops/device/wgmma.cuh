@@ -40,6 +40,9 @@ class Descriptor {
 // 8 * (i / 2) + 2 * (t % 4) and the next.
 using Fragment = std::uint32_t[4];
 
+// e4m3, of which an instruction takes 32 columns.
+struct Float8;
+
 // PTX names every accumulator register, so each width is its own statement. The build writes them
 // out from wgmma_instruction.cuh.in.
 template <class Element, int kWidth>

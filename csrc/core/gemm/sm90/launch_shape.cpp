@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "torch_ops/core/gemm/sm90/quantized_x.h"
+
 namespace torch_ops::sm90 {
 namespace {
 
@@ -32,10 +34,20 @@ const char* malformed(const Sm90Plan& plan) {
   return nullptr;
 }
 
+const char* unsuited_to_format(const LinearGroup& group, const Sm90Plan& plan) {
+  const LinearProblem& problem = group.first();
+  if (plan.rows % feature_unit(group) != 0) return "a tile of packed weights has rows in sixteens";
+  if (plan.stage_k % k_tile_depth(group) != 0) return "with quantize_x, K comes in steps of 128";
+  if (problem.quantize_x && problem.weight_format.has_groups() && plan.cluster.along_tokens > 1) {
+    return "with quantize_x, blocks cannot share a weight that has groups";
+  }
+  return nullptr;
+}
+
 bool suits(const KernelRow& kernel, const LinearGroup& group) {
   const bool has_siblings = group.outputs().size() > 1;
   const EpilogueKind ungated = has_siblings ? EpilogueKind::kBias : EpilogueKind::kStandard;
-  return kernel.weights.is_packed != group.first().weight_format.is_dense() &&
+  return kernel.weights.operands == operands_of(group) &&
          kernel.scheduler == (has_siblings ? SchedulerKind::kSiblings : SchedulerKind::kOneLayer) &&
          kernel.epilogue == (group.is_gated() ? EpilogueKind::kGated : ungated);
 }
@@ -55,7 +67,7 @@ void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, LaunchShape&
   const LinearProblem& problem = group.first();
   TileGrid& grid = shape.grid;
   grid.problem = {static_cast<int>(problem.n), static_cast<int>(problem.m)};
-  grid.k_tiles = static_cast<int>(ceil_div(problem.k, kTileK));
+  grid.k_tiles = static_cast<int>(ceil_div(problem.k, k_tile_depth(group)));
   grid.tile = {std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), feature_unit(group))),
                std::min(plan.tokens, round_up(grid.problem.tokens, kFragmentTokens))};
   shape.layers = {};
@@ -95,6 +107,7 @@ void count_repacked_bytes(const LinearGroup& group, LaunchShape& shape) {
   const LinearProblem& problem = group.first();
   const std::int64_t row_bytes = repacked_stride(problem) * size_bytes(problem.dtype);
   shape.repacked_x_bytes = problem.x.has_aligned_rows() ? 0 : problem.m * row_bytes;
+  if (problem.quantize_x) shape.repacked_x_bytes = QuantizedX(problem).total_bytes;
   shape.repacked_weight_bytes = 0;
   if (shape.weight_piece_bytes > 0) return;
   for (const LinearProblem& layer : group.layers()) {
@@ -104,8 +117,17 @@ void count_repacked_bytes(const LinearGroup& group, LaunchShape& shape) {
 
 }  // namespace
 
+Operands operands_of(const LinearGroup& group) {
+  if (group.first().quantize_x) return Operands::kFloat8;
+  return group.first().weight_format.is_dense() ? Operands::kDense : Operands::kDecoded;
+}
+
+int k_tile_depth(const LinearGroup& group) {
+  return operands_of(group) == Operands::kFloat8 ? kFloat8TileK : kTileK;
+}
+
 int feature_unit(const LinearGroup& group) {
-  return group.first().weight_format.is_dense() ? 8 : packed::kStripRows;
+  return operands_of(group) == Operands::kDecoded ? packed::kStripRows : 8;
 }
 
 int widest_tile_tokens(const LinearGroup& group) {
@@ -129,6 +151,12 @@ const char* obstacle(const LinearGroup& group, const DeviceDescription& device) 
     if (!format.is_packed()) return "the Hopper kernel does not take this weight format";
     if (!format.decodes_to(first.dtype)) return "the weight was packed for the other 16-bit dtype";
   }
+  if (const WeightFormat& format = first.weight_format; first.quantize_x) {
+    if (format.encoding != WeightEncoding::kFloat8) return "quantize_x needs an fp8 weight";
+    if (format.has_groups() && format.group_size < kFloat8TileK) {
+      return "the FP8 tensor cores take groups of at least 128";
+    }
+  }
   for (const LinearProblem& layer : group.layers()) {
     if (std::min({layer.m, layer.n, layer.k}) == 0) return "there is nothing to multiply";
     if (layer.weight_format.is_dense()) continue;
@@ -148,7 +176,7 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   const LinearProblem& problem = group.first();
   if (const char* why = obstacle(group, device)) return why;
   if (const char* why = malformed(plan)) return why;
-  if (plan.rows % feature_unit(group) != 0) return "a tile of packed weights has rows in sixteens";
+  if (const char* why = unsuited_to_format(group, plan)) return why;
   const int split_k = plan.cluster.split_k;
   if (split_k > 1 && problem.batch_invariant) return "batch_invariant=True rules out split-K";
   const int resident_clusters = device.resident_clusters[plan.cluster.blocks()];
@@ -169,14 +197,14 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   const bool is_persistent = !plan.half_sm && split_k == 1;
   shape.clusters = is_persistent ? std::min(cluster_tiles, resident_clusters) : cluster_tiles;
   const packed::Layout weight{problem.weight_format, problem.n, problem.k};
-  const double group_bytes = static_cast<double>(weight.groups() * weight.group_bytes());
-  shape.feature_bytes = (weight.k_tile_bytes() + group_bytes / grid.k_tiles) / packed::kStripRows;
+  shape.feature_bytes = static_cast<double>(weight.rows_offset()) /
+                        static_cast<double>(weight.strips() * packed::kStripRows * grid.k_tiles);
   const auto storage =
       lay_out_storage({.kernel = kKernels[shape.kernel],
                        .grid = grid,
                        .weight = weight,
                        .tiles_per_block = ceil_div(cluster_tiles, shape.clusters),
-                       .k_tiles_per_stage = plan.stage_k / kTileK,
+                       .k_tiles_per_stage = plan.stage_k / k_tile_depth(group),
                        .budget_bytes = plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes});
   if (!storage) return "it does not fit in shared memory";
   shape.storage = *storage;

@@ -13,10 +13,14 @@ RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
   RingLayout ring{};
   ring.k_tiles_per_stage = std::min(needs.k_tiles_per_stage, k_tiles);
   const int weights = needs.kernel.weights_per_tile();
-  const bool is_packed = needs.kernel.weights.is_packed;
+  const bool is_packed = needs.kernel.weights.operands == Operands::kDecoded;
   ring.weight_bytes = is_packed ? 0 : tile.features * kSwizzleRowBytes;
   ring.x_offset = weights * ring.weight_bytes;
   ring.k_tile_bytes = ring.x_offset + tile.tokens * kSwizzleRowBytes;
+  if (needs.kernel.weights.operands == Operands::kFloat8 && needs.weight.format.has_groups()) {
+    const int scales = needs.kernel.budget.max_tokens + weights * needs.kernel.max_features();
+    ring.k_tile_bytes += round_up(scales * static_cast<int>(sizeof(float)), kSwizzleAlignmentBytes);
+  }
   ring.stage_bytes = ring.k_tiles_per_stage * ring.k_tile_bytes;
   if (is_packed) {
     const auto packed = PackedStageLayout::of(needs.weight, tile, ring.k_tiles_per_stage);
@@ -29,11 +33,12 @@ RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
 // may reach past the ring.
 int overread_bytes(const StorageNeeds& needs, const RingLayout& ring) {
   const KernelRow& kernel = needs.kernel;
-  const int rows = kernel.weights.is_packed ? kernel.widths.for_tokens(needs.grid.tile.tokens)
-                                            : kernel.max_features();
-  const int last_k_tile = (ring.k_tiles_per_stage - 1) * ring.k_tile_bytes;
-  const int end = last_k_tile + ring.x_offset - ring.weight_bytes + rows * kSwizzleRowBytes;
-  return std::max(0, end - ring.stage_bytes);
+  const int tokens = kernel.widths.for_tokens(needs.grid.tile.tokens);
+  const int features = ring.weight_bytes > 0 ? kernel.max_features() : 0;
+  const int last_x = (ring.k_tiles_per_stage - 1) * ring.k_tile_bytes + ring.x_offset;
+  const int reach =
+      std::max(tokens * kSwizzleRowBytes, features * kSwizzleRowBytes - ring.weight_bytes);
+  return std::max(0, last_x + reach - ring.stage_bytes);
 }
 
 }  // namespace

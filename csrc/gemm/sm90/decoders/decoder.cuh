@@ -30,7 +30,13 @@ using Codes = std::uint32_t[kVectors][4];
 struct PackedRows {
   const char* data;
   int strips;
+  int spans;
   int escape_capacity;
+
+  __device__ __forceinline__ const std::uint32_t* escapes(int strip, int span) const {
+    const auto* table = reinterpret_cast<const std::uint32_t*>(data + strips * packed::kStripRows);
+    return table + std::int64_t{strip * spans + span} * escape_capacity;
+  }
 };
 
 struct Strip {
@@ -38,7 +44,6 @@ struct Strip {
   int in_tile;
   int in_weight;
   KRange k_range;
-  int k_tiles;  // Of the whole weight.
   bool has_zero_points;
 
   template <class Value>
@@ -46,17 +51,11 @@ struct Strip {
     return reinterpret_cast<const Value*>(rows.data) + in_weight * packed::kStripRows;
   }
 
-  __device__ __forceinline__ const std::uint32_t* escapes(int span) const {
-    const auto* table = reinterpret_cast<const std::uint32_t*>(rows.data + rows.strips * packed::kStripRows);
-    const int spans = ceil_div(k_tiles, packed::kSpanTiles);
-    return table + (std::int64_t{in_weight} * spans + span) * rows.escape_capacity;
-  }
-
   // What Decoder::begin() waits for.
   __device__ __forceinline__ void prefetch_to_l2(WeightEncoding encoding) const {
     if (encoding == WeightEncoding::kLossless) {
       device::prefetch_to_l2(row_values<std::uint8_t>());
-      device::prefetch_to_l2(escapes(k_range.first / packed::kSpanTiles));
+      device::prefetch_to_l2(rows.escapes(in_weight, k_range.first / packed::kSpanTiles));
     } else {
       device::prefetch_to_l2(row_values<float>());
       device::prefetch_to_l2(row_values<float>() + packed::kStripRows / 2);

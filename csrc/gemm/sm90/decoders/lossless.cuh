@@ -6,49 +6,72 @@
 
 namespace torch_ops::sm90 {
 
-// A warp's walk through its strip's escapes. All lanes take the same steps.
-class EscapeCursor {
+// A warp's walk through its strip's escapes. Whatever it waits for stalls the whole warpgroup. So it
+// holds a window of them, one in each lane, and has the next window on its way.
+class Escapes {
  public:
   __device__ __forceinline__ void begin(const Strip& strip, int lane) {
-    const KRange range = strip.k_range;
-    capacity_ = strip.rows.escape_capacity;
-    span_ = range.first / packed::kSpanTiles;
-    last_span_ = (range.first + range.count - 1) / packed::kSpanTiles;
-    list_ = strip.escapes(span_);
-    index_ = 0;
-    if (span_ + lane <= last_span_) prefetch_to_l1(strip.escapes(span_ + lane));
-    __syncwarp();
-    do advance();
-    while (half_tile_ < 2 * range.first);
+    rows_ = &strip.rows;
+    strip_ = strip.in_weight;
+    lane_ = lane;
+    const int span = strip.k_range.first / packed::kSpanTiles;
+    due_ = span * kSpanHalfTiles;
+    request(span, 0);
   }
 
-  // Which half of which k-tile the next escape lies in, counted through the whole weight.
-  __device__ __forceinline__ int half_tile() const { return half_tile_; }
-  __device__ __forceinline__ int fragment_register() const { return word_ >> 22 & 7; }
-  __device__ __forceinline__ int lane() const { return word_ >> 17 & 31; }
-  __device__ __forceinline__ bool is_high_half() const { return (word_ >> 16 & 1) != 0; }
-  __device__ __forceinline__ std::uint32_t value_in_low_half() const { return word_; }
-
-  __device__ __forceinline__ void advance() {
+  // `half_tile` counts the halves of k-tiles through the whole weight.
+  __device__ __forceinline__ void patch(int half_tile, HalfTile& fragments) {
 #pragma unroll 1
-    for (; span_ <= last_span_; ++span_, list_ += capacity_, index_ = 0) {
-      if (index_ == capacity_) continue;
-      word_ = warp_uniform(list_[index_++]);
-      if (word_ == packed::kNoEscape) continue;
-      half_tile_ = span_ * 2 * packed::kSpanTiles + (word_ >> 25);
-      return;
+    while (__builtin_expect(due_ <= half_tile, 0)) {
+      const int span = static_cast<unsigned>(half_tile) / kSpanHalfTiles;
+      if (__builtin_expect(escape_ == packed::kNoEscape, 0)) take_next_window(span);
+      const std::uint32_t next = __shfl_sync(kAllLanes, window_, index_++);
+      apply(half_tile % kSpanHalfTiles, fragments);
+      escape_ = next;
+      const int window_end = next_first_ > 0 ? 0 : kSpanHalfTiles;
+      due_ = span * kSpanHalfTiles + (next == packed::kNoEscape ? window_end : next >> 25);
     }
-    half_tile_ = INT_MAX;
   }
 
  private:
-  const std::uint32_t* list_;
-  int capacity_;
-  int span_;
-  int last_span_;
-  int index_;
-  std::uint32_t word_;
-  int half_tile_;
+  static constexpr unsigned kSpanHalfTiles = 2 * packed::kSpanTiles;
+  static constexpr int kWindow = kWarpThreads - 1;  // The last lane ends a full one.
+
+  // It matches no register if it is none, or if it lies before the start of a split.
+  __device__ __forceinline__ void apply(unsigned half_tile_in_span, HalfTile& fragments) const {
+    const std::uint32_t target = escape_ >> 17 ^ (half_tile_in_span << 8 | lane_);
+    const std::uint32_t selectors = (escape_ >> 16 & 1) != 0 ? 0x5410 : 0x3254;
+#pragma unroll
+    for (int i = 0; i < 4 * kHalfTileSteps; ++i) {
+      std::uint32_t& pair = fragments[i / 4][i % 4];
+      permute_bytes_if(target == i * kWarpThreads, pair, escape_, selectors);
+    }
+  }
+
+  __device__ __forceinline__ void take_next_window(int span) {
+    window_ = next_window_;
+    index_ = 0;
+    const bool is_full = __shfl_sync(kAllLanes, window_, kWindow - 1) != packed::kNoEscape;
+    request(is_full ? span : span + 1, is_full ? next_first_ + kWindow : 0);
+  }
+
+  __device__ __forceinline__ void request(int span, int first) {
+    const int index = first + lane_;
+    next_first_ = first;
+    next_window_ = packed::kNoEscape;
+    load_if(span < rows_->spans && lane_ < kWindow && index < rows_->escape_capacity, next_window_,
+            rows_->escapes(strip_, span) + index);
+  }
+
+  const PackedRows* rows_;
+  int strip_;
+  int lane_;
+  std::uint32_t escape_ = packed::kNoEscape;
+  int due_;  // The half tile of that escape, or else the one that needs the next window.
+  std::uint32_t window_ = packed::kNoEscape;
+  int index_ = 0;
+  std::uint32_t next_window_;
+  int next_first_;  // Its place in its span's list.
 };
 
 class LosslessDecoder {
@@ -73,26 +96,14 @@ class LosslessDecoder {
       fragments[i / 2][i % 2 * 2] = __byte_perm(codes[half][i], high_bytes, 0x5140);
       fragments[i / 2][i % 2 * 2 + 1] = __byte_perm(codes[half][i], high_bytes, 0x7362);
     }
-#pragma unroll 1
-    for (; __builtin_expect(escapes_.half_tile() == 2 * k + half, 0); escapes_.advance()) patch(fragments);
+    escapes_.patch(2 * k + half, fragments);
   }
 
   __device__ __forceinline__ void finish(auto& /*sums*/) const {}
 
  private:
-  __device__ __forceinline__ void patch(HalfTile& fragments) const {
-    const bool is_mine = consumer_thread() % kWarpThreads == escapes_.lane();
-    const int target = is_mine ? escapes_.fragment_register() : -1;
-    const std::uint32_t selectors = escapes_.is_high_half() ? 0x5410 : 0x3254;
-#pragma unroll
-    for (int i = 0; i < 4 * kHalfTileSteps; ++i) {
-      std::uint32_t& pair = fragments[i / 4][i % 4];
-      pair = permute_bytes(pair, escapes_.value_in_low_half(), i == target ? selectors : 0x3210);
-    }
-  }
-
   std::uint32_t bases_;  // Of the four high bytes in a word.
-  EscapeCursor escapes_;
+  Escapes escapes_;
 };
 
 template <>

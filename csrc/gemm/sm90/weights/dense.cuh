@@ -105,17 +105,23 @@ class DenseWeights {
   }
 
   __device__ __forceinline__ void produce(const Scheduler& scheduler, int warp) const {
-    if (warp > 0) return;
+    if (warp == 0) produce_with(scheduler, 0, [](WorkTile, KTile, int /*k*/, auto /*copy*/) {});
+  }
+
+  // load_more(tile, k_tile, k, copy) adds `more_bytes` to each k-tile of a tile that has features.
+  __device__ __forceinline__ void produce_with(const Scheduler& scheduler, int more_bytes,
+                                               auto load_more) const {
     with_tma_producer(block_, block_.weight_peer_bit(), params_.evict_first, [&](auto producer) {
       scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
         tile.first_feature = warp_uniform(tile.first_feature);
         tile.features = warp_uniform(tile.features);
         if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
         const int bytes = Config::kWeights * tile.features * kSwizzleRowBytes;
-        producer.load_tile(bytes, [&](KTile k_tile, int k, auto copy) {
+        producer.load_tile(bytes + (bytes > 0 ? more_bytes : 0), [&](KTile k_tile, int k, auto copy) {
           for (int w = 0; w < Config::kWeights; ++w) {
             copy(k_tile.weight(w), map(tile, w), k * kTileK, tile.first_feature);
           }
+          load_more(tile, k_tile, k, copy);
         });
       });
     });

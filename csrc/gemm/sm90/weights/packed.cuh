@@ -61,11 +61,7 @@ class PackedMultiplier {
 
   template <int kTokens>
   __device__ __forceinline__ void begin(Accumulators& sums) const {
-#pragma unroll
-    for (auto& mma_tile : sums) {
-#pragma unroll
-      for (float& sum : mma_tile) sum = opaque(0);
-    }
+    clear<Config>(sums);
   }
 
   // wgmma reads its registers while it runs. So the halves of a k-tile take turns: one is decoded
@@ -79,6 +75,28 @@ class PackedMultiplier {
     const SharedAddress groups = k_tile.x() - group_offset(k);
     HalfTile halves[2][kStrips];
     load(codes, k_tile.x());
+#if V == 3
+    HalfTile others[2][kStrips];
+    const auto step = [&](auto& halves) {
+      decode(k, 0, halves[0]);
+      decode(k, 1, halves[1]);
+      const bool has_next = ++k < first_k_ + end;
+      codes += has_next ? stage_.k_tile_bytes : 0;
+      load(codes, groups + group_offset(has_next ? k : k - 1));
+      wgmma::begin_group();
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+#pragma unroll
+        for (int mma = 0; mma < kStrips; ++mma)
+          wgmma::multiply<typename Config::Element, kTokens>(sums[mma], halves[i/2][mma][i%2], k_tile.x_operand().plus_bytes(i*32), true);
+      wgmma::commit_group();
+      k_tile.advance();
+      wgmma::wait<1>();
+      return has_next;
+    };
+#pragma unroll 1
+    while (step(halves) && step(others)) {}
+#else
 #pragma unroll 1
     do {
       decode(k, 0, halves[0]);
@@ -109,6 +127,7 @@ class PackedMultiplier {
       k_tile.advance();
       wgmma::wait<V == 1>();
     } while (k < first_k_ + end);
+#endif
     release_earlier_stage(first);
     wgmma::wait<0>();
   }
@@ -205,7 +224,7 @@ class PackedWeights {
       const packed::Layout layout{params.format, layer.n, layer.k};
       const char* data = static_cast<const char*>(launch.pointers[i].weight);
       params.stage = PackedStage::of(layout, launch.shape.grid.tile, k_tiles);
-      params.rows[i] = {data + layout.rows_offset(), static_cast<int>(layout.strips()),
+      params.rows[i] = {data + layout.rows_offset(), static_cast<int>(layout.strips()), static_cast<int>(layout.spans()),
                         static_cast<int>(layout.escape_capacity(layer.weight.stride))};
       maps.codes[i] = map_codes(data, layout, params.stage.strips, k_tiles);
       if (params.format.has_groups()) maps.groups[i] = map_groups(data, layout, params.stage);
@@ -230,13 +249,7 @@ class PackedWeights {
     const KRange range = block_.k_range;
     const int end = range.first + min(range.count, params_.prefetched_k_tiles);
     const CachePolicy policy = cache_policy(params_.evict_first);
-    const int strip = consumer_thread() % kWarpThreads;
-    if (strip * packed::kStripRows < tile.features) {
-      for (int w = 0; w < Config::kWeights; ++w) {
-        strip_of(tile, w, strip).prefetch_to_l2(Config::kEncoding);
-      }
-    }
-    __syncwarp();
+    prefetch_rows(tile);
     if (elect_one_lane()) {
 #pragma unroll 1
       for (int k = range.first; k < end; k += block_.storage.layout().ring.k_tiles_per_stage) {
@@ -251,11 +264,14 @@ class PackedWeights {
   __device__ __forceinline__ void produce(const Scheduler& scheduler, int warp) const {
     if (warp > 0) return;
     const int bytes = Config::kWeights * (params_.stage.codes_bytes + params_.stage.groups_bytes);
+    bool is_first = true;
     with_tma_producer(block_, block_.weight_peer_bit(), params_.evict_first, [&](auto producer) {
       scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
         tile.first_feature = warp_uniform(tile.first_feature);
         tile.features = warp_uniform(tile.features);
         if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
+        if (!is_first) prefetch_rows(tile);
+        is_first = false;
         producer.load_tile_by_stages(tile.features > 0 ? bytes : 0, [&](KTile stage, int k, auto copy) {
           for_each_box(tile, k, [&](int offset, const CUtensorMap& map, int3 at) {
             copy(stage.x() + offset, map, at);
@@ -298,6 +314,17 @@ class PackedWeights {
                                  {layout.groups(), stage.groups, bytes}}});
   }
 
+  // What the consumers read from global memory when they begin a tile. A lane takes a strip.
+  __device__ __forceinline__ void prefetch_rows(WorkTile tile) const {
+    const int strip = consumer_thread() % kWarpThreads;
+    if (strip * packed::kStripRows < tile.features) {
+      for (int w = 0; w < Config::kWeights; ++w) {
+        strip_of(tile, w, strip).prefetch_to_l2(Config::kEncoding);
+      }
+    }
+    __syncwarp();
+  }
+
   // Calls visit(offset in the stage, map, coordinates) for the stage that starts at k-tile k.
   __device__ __forceinline__ void for_each_box(WorkTile tile, int k, auto visit) const {
     const PackedStage& stage = params_.stage;
@@ -316,7 +343,7 @@ class PackedWeights {
     const PackedRows& rows = params_.rows[tile.layer + weight];
     const int in_tile = min(index, params_.stage.strips - 1);
     const int in_weight = min(tile.first_feature / packed::kStripRows + in_tile, rows.strips - 1);
-    return {rows, in_tile, in_weight, block_.k_range, block_.grid.k_tiles,
+    return {rows, in_tile, in_weight, block_.k_range,
             params_.format.has_zero_points};
   }
 

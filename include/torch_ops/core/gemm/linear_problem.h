@@ -49,6 +49,7 @@ struct LinearProblem {
   MatrixLayout residual{};  // Never transposed. Left as it is, there is no residual.
   MatrixLayout out{};       // Never transposed.
   WeightFormat weight_format{};
+  bool quantize_x = false;  // For an fp8 weight: see sm90/quantized_x.h.
 
   // A plain product of contiguous matrices, as cudaMalloc aligns them.
   static LinearProblem contiguous(std::int64_t m, std::int64_t n, std::int64_t k, DType dtype) {

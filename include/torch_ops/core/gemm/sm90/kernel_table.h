@@ -10,14 +10,22 @@
 
 namespace torch_ops::sm90 {
 
+// What the tensor cores multiply.
+enum class Operands : std::uint8_t {
+  kDense,    // 16-bit weights and x.
+  kDecoded,  // Packed weights, made 16-bit in registers. Compiled for each of kPackedEncodings.
+  kFloat8,   // e4m3 weights and x.
+};
+
 // Each value names a file in csrc/gemm/sm90/weights, schedulers or epilogues.
 struct WeightPathKind {
-  bool is_packed = false;  // Such a row is compiled for each of kPackedEncodings.
+  Operands operands = Operands::kDense;
   int copier_warps = 0;  // That stand in for TMA where it cannot address a weight.
 };
 inline constexpr WeightPathKind kDenseWeights{};
 inline constexpr WeightPathKind kUnalignedWeights{.copier_warps = 3};
-inline constexpr WeightPathKind kPackedWeights{.is_packed = true};
+inline constexpr WeightPathKind kPackedWeights{Operands::kDecoded};
+inline constexpr WeightPathKind kFloat8Weights{Operands::kFloat8};
 
 enum class SchedulerKind : std::uint8_t { kOneLayer, kSiblings };
 enum class EpilogueKind : std::uint8_t { kStandard, kBias, kGated };
@@ -99,13 +107,18 @@ inline constexpr auto kKernels = [] {
       KernelRow{kDenseWeights, kSiblings, kBias, {3, 1, 192, 1, 152}},
       KernelRow{kDenseWeights, kSiblings, kBias, {2, 2, 192, 1, 240}},
 
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {1, 1, 32, 2}, {16, 16}},
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 32, 2}, {16, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {1, 1, 64, 2}, {16, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 64, 2}, {16, 16}},
       KernelRow{kPackedWeights, kOneLayer, kStandard, {3, 1, 32, 2}, {16, 16}},
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 2, 32, 2}, {16, 16}},
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 64, 2}, {64, 16}},
       KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 256, 1, 240}, {128, 128}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {3, 1, 128, 1}, {64, 64}},
       KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 2, 128, 1, 240}, {64, 64}},
+
+      KernelRow{kFloat8Weights, kOneLayer, kStandard, {1, 1, 64, 2}, {32, 32}},
+      KernelRow{kFloat8Weights, kOneLayer, kStandard, {2, 1, 64, 2}, {32, 32}},
+      KernelRow{kFloat8Weights, kOneLayer, kStandard, {2, 1, 192, 1, 240}, {96, 32}},
+      KernelRow{kFloat8Weights, kOneLayer, kStandard, {3, 1, 128, 1, 160}, {64, 32}},
+      KernelRow{kFloat8Weights, kOneLayer, kStandard, {2, 2, 128, 1, 240}, {64, 32}},
   };
 }();
 

@@ -27,6 +27,11 @@ struct LaunchShape {
   std::int64_t repacked_x_bytes;
 };
 
+Operands operands_of(const LinearGroup& group);
+
+// The elements of K in a k-tile.
+int k_tile_depth(const LinearGroup& group);
+
 // What a tile's features are a multiple of.
 int feature_unit(const LinearGroup& group);
 

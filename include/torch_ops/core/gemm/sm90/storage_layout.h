@@ -4,7 +4,7 @@
 //   | stage 0 | stage 1 | ... | partial sums, or output buffer | barriers |
 //
 //   a stage  = | k-tile | k-tile | ...
-//   a k-tile = | weight | (up weight) | x |
+//   a k-tile = | weight | (up weight) | x | (block scales of quantized x and of the weights) |
 //
 // Packed weights come a stage at a time, and lie behind k-tiles that hold only x:
 //
