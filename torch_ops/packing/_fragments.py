@@ -13,7 +13,7 @@ from torch_ops.packing._layout import TILE_COLUMNS
 
 _SIZES = {"lower": 2, "quad": 8, "step": 4, "right": 2, "thread": 4, "half": 2}
 _MATRIX = "strip lower quad tile step right thread half"
-_BYTES = "strip lower quad tile thread step right half"
+_BYTES = "strip tile lower quad thread step right half"
 _BY_PAIR = "right lower strip tile quad thread step half"
 _BY_LANE = "strip tile quad thread step right lower half"
 
@@ -26,7 +26,7 @@ def arrange(encoding: str, codes: Tensor) -> Tensor:
     codes = padded(codes, STRIP_ROWS, TILE_COLUMNS)
     strips = len(codes) // STRIP_ROWS
     if encoding in ("fp8", "int8"):
-        return _reordered(codes, strips, _MATRIX, _BYTES).view(strips, -1)
+        return _swizzled(_reordered(codes, strips, _MATRIX, _BYTES)).view(strips, -1)
     pairs = _reordered(codes, strips, _MATRIX, _BY_PAIR).view(4, strips, -1)
     if encoding == "int4":
         halves = torch.stack([pairs[0] | pairs[1] << 4, pairs[2] | pairs[3] << 4], dim=-1)
@@ -41,7 +41,8 @@ def as_matrix(encoding: str, arranged: Tensor) -> Tensor:
     """Undoes `arrange`, but for its padding."""
     strips = len(arranged)
     if encoding in ("fp8", "int8"):
-        return _reordered(arranged, strips, _BYTES, _MATRIX).view(strips * STRIP_ROWS, -1)
+        codes = _reordered(_swizzled(arranged), strips, _BYTES, _MATRIX)
+        return codes.view(strips * STRIP_ROWS, -1)
     halves = arranged.view(torch.int16)
     if encoding == "int4":
         pairs = [(halves >> 4 * pair & 15).byte() for pair in range(4)]
@@ -70,6 +71,12 @@ def escape_positions(rows: Tensor, columns: Tensor) -> Tensor:
     lane = rows % 8 * 4 + columns % 8 // 2
     pair = columns % 16 // 8 * 2 + rows % STRIP_ROWS // 8
     return (4 * step + pair) << 6 | lane << 1 | columns % 2
+
+
+def _swizzled(vectors: Tensor) -> Tensor:
+    """Swaps the lanes of 8-bit codes as lane_offset does, which is its own inverse."""
+    lanes = torch.arange(32, device=vectors.device)
+    return vectors.reshape(-1, 32, 16)[:, lanes ^ lanes >> 3]
 
 
 def _reordered(tensor: Tensor, strips: int, before: str, after: str) -> Tensor:

@@ -132,7 +132,7 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDe
     sm90::LaunchShape shape{};
     if (sm90::lay_out(group, device, plan, shape) != nullptr) return;
     const bool shorter_stage_holds_all =
-        shape.storage.ring.k_tiles_per_stage * sm90::k_tile_depth(group) <= plan.stage_k / 2;
+        shape.storage.ring.k_tiles_per_stage * sm90::k_tile_depth(sm90::operands_of(group)) <= plan.stage_k / 2;
     if (shorter_stage_holds_all) return;
     ranked.push_back({plan, sm90::CostModel{}.estimate_us(device, shape)});
   });

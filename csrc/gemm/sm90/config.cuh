@@ -13,6 +13,7 @@ struct Config {
   using Element = ElementType;  // Of x, the bias and a 16-bit output.
   static constexpr WeightEncoding kEncoding = kWeightEncoding;
 
+  static constexpr Operands kOperands = kKernels[kRow].weights.operands;
   static constexpr int kConsumers = kKernels[kRow].budget.consumers;
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   static constexpr int kWeights = kKernels[kRow].weights_per_tile();
@@ -37,6 +38,11 @@ struct Config {
     return (consumer * kOutputTiles + mma % kOutputTiles) * kMmaFeatures;
   }
 
+  static constexpr bool kCanShareK = kKernels[kRow].can_share_k();
+  static __device__ __forceinline__ int consumers_along_k(const TileGrid& grid) {
+    return kCanShareK ? grid.consumers_along_k : 1;
+  }
+
   // The part of the output that it holds.
   static __device__ __forceinline__ WorkTile mma_tile_of(WorkTile tile, int consumer, int mma) {
     const int first = first_feature_of(consumer, mma);
@@ -58,16 +64,6 @@ __device__ __forceinline__ int thread_feature() {
 
 // The first of this thread's two tokens in a fragment. The other is the next.
 __device__ __forceinline__ int thread_token() { return consumer_thread() % 4 * 2; }
-
-// With zeros that the compiler does not see, or it would set a loop's first pass apart.
-template <class Config>
-__device__ __forceinline__ void clear(typename Config::Accumulators& sums) {
-#pragma unroll
-  for (auto& mma_tile : sums) {
-#pragma unroll
-    for (float& sum : mma_tile) sum = device::opaque(0);
-  }
-}
 
 // Named barrier 1 is for all consumers, and each has one of its own after that.
 template <class Config>

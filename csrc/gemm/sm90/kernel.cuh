@@ -13,12 +13,17 @@
 
 namespace torch_ops::sm90 {
 
+struct XParams {
+  bool evict_first;
+  bool by_stage;
+};
+
 // The scalars come before the tensor maps, so that they span few lines of the constant cache.
 template <class Config, class WeightPath, class Scheduler, class Epilogue>
 struct KernelParams {
   TileGrid grid;
   StorageLayout storage;
-  bool evict_x_first;
+  XParams x;
   typename Scheduler::Params scheduler;
   typename Epilogue::Params epilogue;
   typename WeightPath::Params weights;
@@ -28,7 +33,7 @@ struct KernelParams {
   typename Epilogue::Maps epilogue_maps;
 
   static KernelParams of(Launch& launch) {
-    KernelParams params{launch.shape.grid, launch.shape.storage, launch.evicts_x_first(),
+    KernelParams params{launch.shape.grid, launch.shape.storage, {launch.evicts_x_first(), launch.shape.loads_x_by_stage},
                         Scheduler::describe(launch)};
     Epilogue::describe(launch, params.epilogue, params.epilogue_maps);
     WeightPath::describe(launch, params.weights, params.weight_maps);
@@ -39,18 +44,25 @@ struct KernelParams {
 
 // x has a warp of its own, since issuing a load takes a warp about as long as a small k-tile takes
 // the tensor cores.
-template <class Scheduler, class Epilogue>
+template <class Config, class Scheduler, class Epilogue>
 __device__ __forceinline__ void produce_x(const Block& block, const OperandMaps& maps,
-                                          bool evict_first, const Scheduler& scheduler,
+                                          XParams params, const Scheduler& scheduler,
                                           const Epilogue& epilogue) {
-  with_tma_producer(block, block.x_peer_bit(), evict_first, [&](auto producer) {
+  with_tma_producer(block, block.x_peer_bit(), params.evict_first, [&](auto producer) {
     scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
       tile.first_token = warp_uniform(tile.first_token);
       tile.tokens = warp_uniform(tile.tokens);
       const CUtensorMap& map = maps.choose(tile.tokens < block.grid.tile.tokens);
-      producer.load_tile(tile.tokens * kSwizzleRowBytes, [&](KTile k_tile, int k, auto copy) {
-        copy(k_tile.x(), map, k * kTileK, tile.first_token);
-      });
+      if (Config::kOperands != Operands::kDense && params.by_stage) {
+        const RingLayout& ring = block.storage.layout().ring;
+        producer.load_tile_by_stages(ring.k_tiles_per_stage * ring.k_tile_bytes, [&](SharedAddress stage, int k, auto copy) {
+          copy(stage, map, int3{0, tile.first_token, k});
+        });
+      } else {
+        producer.load_tile(tile.tokens * kSwizzleRowBytes, [&](KTile k_tile, int k, auto copy) {
+          copy(k_tile.x(), map, k * kTileK, tile.first_token);
+        });
+      }
       epilogue.prefetch_after_loads(tile);
     });
     // The block must not exit while its peers can still arrive on its barriers.
@@ -117,7 +129,7 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void linear_kernel(
   if (warp >= kXWarp) {
     if constexpr (Config::kMovesRegisters) shrink_warpgroup_registers<Config::kProducerRegisters>();
     if (warp == kXWarp) {
-      produce_x(block, params.x_maps, params.evict_x_first, scheduler, epilogue);
+      produce_x<Config>(block, params.x_maps, params.x, scheduler, epilogue);
     } else {
       weights.produce(scheduler, warp - kFirstWeightWarp);
     }

@@ -17,13 +17,8 @@ OperandMaps OperandMaps::of(const runtime::TmaMatrix& matrix, runtime::TmaBox ti
   return maps;
 }
 
-OperandMaps OperandMaps::of_bytes(const void* data, std::int64_t rows, std::int64_t row_bytes,
-                                  int tile_rows) {
-  return of({data, rows, row_bytes / 2, row_bytes}, {tile_rows, kTileK});
-}
-
-OperandMaps Launch::map_dense_operand(const void* data, const MatrixLayout& layout,
-                                      std::int64_t rows, int tile_rows) {
+runtime::TmaMatrix Launch::dense_operand(const void* data, const MatrixLayout& layout,
+                                         std::int64_t rows) {
   const std::int64_t k = group.first().k;
   std::int64_t stride = layout.stride;
   if (!layout.has_aligned_rows()) {
@@ -32,18 +27,28 @@ OperandMaps Launch::map_dense_operand(const void* data, const MatrixLayout& layo
     data = free_workspace;
     free_workspace += 2 * rows * stride;
   }
-  return OperandMaps::of({data, rows, k, 2 * stride}, {tile_rows, kTileK});
+  return {data, rows, k, 2 * stride};
+}
+
+OperandMaps Launch::map_dense_operand(const void* data, const MatrixLayout& layout,
+                                      std::int64_t rows, int tile_rows) {
+  return OperandMaps::of(dense_operand(data, layout, rows), {tile_rows, kTileK});
+}
+
+runtime::TmaMatrix Launch::x_operand() {
+  const LinearProblem& problem = group.first();
+  if (!problem.quantize_x) return dense_operand(pointers.front().x, problem.x, problem.m);
+  quantize_x(pointers.front().x, problem, free_workspace, stream);
+  const QuantizedX x(problem);
+  // TMA only moves bytes, so the codes can pass as half as many 16-bit elements.
+  return {free_workspace + x.codes_offset, problem.m, x.row_bytes / 2, x.row_bytes};
 }
 
 OperandMaps Launch::map_x() {
-  const LinearProblem& problem = group.first();
-  const void* x = pointers.front().x;
-  const int tokens = shape.grid.tile.tokens;
-  if (!problem.quantize_x) return map_dense_operand(x, problem.x, problem.m, tokens);
-  quantize_x(x, problem, free_workspace, stream);
-  const QuantizedX quantized(problem);
-  return OperandMaps::of_bytes(free_workspace + quantized.codes_offset, problem.m,
-                               quantized.row_bytes, tokens);
+  const runtime::TmaBox box{shape.grid.tile.tokens, kTileK};
+  if (!shape.loads_x_by_stage) return OperandMaps::of(x_operand(), box);
+  const CUtensorMap map = runtime::tensor_map(x_operand(), box, shape.storage.ring.k_tiles_per_stage, kSwizzleRowBytes);
+  return {map, map};
 }
 
 // If each weight tile is read by one cluster, or by up to 4 at the same time.

@@ -19,9 +19,6 @@ struct OperandMaps {
   CUtensorMap edge;
 
   static OperandMaps of(const runtime::TmaMatrix& matrix, runtime::TmaBox tile);
-  // TMA only moves bytes, so an 8-bit matrix can pass as a 16-bit one of half the columns.
-  static OperandMaps of_bytes(const void* data, std::int64_t rows, std::int64_t row_bytes,
-                              int tile_rows);
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE const CUtensorMap& choose(bool is_edge) const {
     return is_edge ? edge : full;
@@ -36,10 +33,12 @@ struct Launch {
   char* free_workspace;
   cudaStream_t stream;
 
-  // For a 16-bit [rows, K] matrix. If TMA cannot address it, it is first copied to the workspace.
+  // A 16-bit [rows, K] matrix. If TMA cannot address it, it is first copied to the workspace.
+  runtime::TmaMatrix dense_operand(const void* data, const MatrixLayout& layout, std::int64_t rows);
   OperandMaps map_dense_operand(const void* data, const MatrixLayout& layout, std::int64_t rows,
                                 int tile_rows);
   // With quantize_x, this launches the kernel that writes a QuantizedX at `free_workspace`.
+  runtime::TmaMatrix x_operand();
   OperandMaps map_x();
 
   // Whether no later tile needs the operand. It should then not push the rest out of L2.

@@ -49,45 +49,86 @@ class Mainloop {
   // costs only what it holds, and one kernel serves every width.
   template <int kLeast = Config::kWidths.least, int kMost = Config::kFragments * kFragmentTokens>
   __device__ __forceinline__ void find_width(auto& multiplier, Accumulators& sums, int tokens) {
-    constexpr int kStep = Config::kWidths.step;
-    constexpr int kMiddle = kLeast + (kMost - kLeast) / kStep / 2 * kStep;
+    constexpr MmaWidths kWidths = Config::kWidths;
+    constexpr int kMiddle = kWidths.for_tokens((kLeast + kMost) / 2 / kWidths.step * kWidths.step);
     if constexpr (kLeast == kMost) {
       multiply_at_width<kMost>(multiplier, sums);
     } else if (tokens <= kMiddle) {
       find_width<kLeast, kMiddle>(multiplier, sums, tokens);
     } else {
-      find_width<kMiddle + kStep, kMost>(multiplier, sums, tokens);
+      find_width<kWidths.for_tokens(kMiddle + 1), kMost>(multiplier, sums, tokens);
     }
   }
 
   template <int kTokens>
   __device__ __forceinline__ void multiply_at_width(auto& multiplier, Accumulators& sums) {
+    if constexpr (requires { multiplier.template issue_k_tile<kTokens>(sums, storage_.stage(0), 0); }) {
+      issue_k_tiles<kTokens>(multiplier, sums);
+    } else {
+      complete_stages<kTokens>(multiplier, sums);
+    }
+#pragma unroll
+    for (auto& mma_tile : sums) wgmma::order_reads<kTokens>(mma_tile);
+  }
+
+  // The tensor cores never drain, so a stage is released only once the next one has begun.
+  template <int kTokens>
+  __device__ __forceinline__ void issue_k_tiles(auto& multiplier, Accumulators& sums) {
     const RingLayout& ring = storage_.layout().ring;
-    multiplier.template begin<kTokens>(sums);
     int k = 0;
 #pragma unroll 1
     do {
       storage_.stage_barriers().wait_until_full(cursor_);
+      multiplier.acquire_stage();
+      KTile k_tile = storage_.stage(cursor_.slot);
       const int end = min(k + ring.k_tiles_per_stage, k_tiles_);
-      multiplier.template multiply_stage<kTokens>(
-          sums, storage_.stage(cursor_.slot), k, end, [&](int multiplied_k) {
-            if (held_slot_ < 0) return;
-            // The newest wgmma group may stay in flight. The ones that read the held stage are older.
-            wgmma::wait<1>();
-            // If the previous tile's output borrowed that stage, the TMA store before the latest one
-            // may still be reading it.
-            if (multiplied_k == 0) tma::wait_for_store_reads<1>();
-            release_held_stage();
-          });
-      k = end;
+#pragma unroll 1
+      do {
+        multiplier.template issue_k_tile<kTokens>(sums, k_tile, k);
+        k_tile.advance();
+        if (held_slot_ >= 0) {
+          // The newest wgmma group may stay in flight. The ones that read the held stage are older.
+          wgmma::wait<1>();
+          if (k == 0) wait_for_borrowed_stage();
+          release_held_stage();
+        }
+      } while (++k < end);
       held_slot_ = cursor_.slot;
-      if (multiplier.kCompletesStages && k < k_tiles_) release_held_stage();
       cursor_.advance(ring.stages);
     } while (k < k_tiles_);
     wgmma::wait<0>();
-#pragma unroll
-    for (auto& mma_tile : sums) wgmma::order_reads<kTokens>(mma_tile);
   }
+
+  template <int kTokens>
+  __device__ __forceinline__ void complete_stages(auto& multiplier, Accumulators& sums) {
+    const RingLayout& ring = storage_.layout().ring;
+    // The zeros are hidden from the compiler, or it would set the first pass apart.
+#pragma unroll
+    for (auto& mma_tile : sums) {
+#pragma unroll
+      for (float& sum : mma_tile) sum = opaque(0);
+    }
+    int k = 0;
+    int slot;
+#pragma unroll 1
+    do {
+      slot = cursor_.slot;
+      const int end = min(k + ring.k_tiles_per_stage, k_tiles_);
+      storage_.stage_barriers().wait_until_full(cursor_);
+      multiplier.template multiply_stage<kTokens>(sums, storage_.stage(slot), k, end);
+      k = end;
+      peer_barriers_.release_if(has_peer_ && k < k_tiles_, slot);
+      cursor_.advance(ring.stages);
+      if (__builtin_expect(held_slot_ >= 0, 0)) {
+        wait_for_borrowed_stage();
+        release_held_stage();
+      }
+    } while (k < k_tiles_);
+    held_slot_ = slot;
+  }
+
+  // The previous tile's output may lie there, where the TMA store before the latest one reads it.
+  static __device__ __forceinline__ void wait_for_borrowed_stage() { tma::wait_for_store_reads<1>(); }
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpThreads; }
 

@@ -23,11 +23,13 @@ class KTile {
   __device__ __forceinline__ KTile(SharedAddress start, const RingLayout& layout)
       : layout_(layout), start_(start), descriptor_(start) {}
 
+  __device__ __forceinline__ SharedAddress start() const { return start_; }
   __device__ __forceinline__ SharedAddress weight(int index) const {
     return start_ + index * layout_.weight_bytes;
   }
   __device__ __forceinline__ SharedAddress x() const { return start_ + layout_.x_offset; }
 
+  __device__ __forceinline__ wgmma::Descriptor start_operand() const { return descriptor_; }
   __device__ __forceinline__ wgmma::Descriptor weight_operand(int index) const {
     return descriptor_.plus_bytes(index * layout_.weight_bytes);
   }
@@ -35,9 +37,9 @@ class KTile {
     return descriptor_.plus_bytes(layout_.x_offset);
   }
 
-  __device__ __forceinline__ void advance() {
-    start_ += layout_.k_tile_bytes;
-    descriptor_ = descriptor_.plus_bytes(layout_.k_tile_bytes);
+  __device__ __forceinline__ void advance(int k_tiles = 1) {
+    start_ += k_tiles * layout_.k_tile_bytes;
+    descriptor_ = descriptor_.plus_bytes(k_tiles * layout_.k_tile_bytes);
   }
   __device__ __forceinline__ KTile operator+(int k_tiles) const {
     return {start_ + k_tiles * layout_.k_tile_bytes, layout_};

@@ -27,20 +27,23 @@ __device__ __forceinline__ WorkTile reduce_across_splits(const Block& block, int
   const int consumer = warp / 4;
   const int fragments = ceil_div(tile.tokens, kFragmentTokens);
   const int share = block.storage.layout().partials.fragments;
+  // A second consumer of the same features is as many senders again, and receives nothing.
+  const int senders = shape.split_k * Config::consumers_along_k(block.grid);
+  const int receiver = Config::consumers_along_k(block.grid) > 1 ? 0 : consumer;
 
   // This thread's four sums, in an array of [MMA tile][sender][fragment].
   const auto partial = [&](int mma, int sender, int fragment) {
     const int first = ((consumer * Config::kMmaTiles + mma) * shape.split_k + sender) * share;
     return (block.storage.partials() + first + fragment).template as<float4>() + thread;
   };
-  const auto warp_has_features = [&](int mma) {
+  const auto has_features = [&](int consumer, int mma) {
     return Config::first_feature_of(consumer, mma) + warp % 4 * kWarpFeatures < tile.features;
   };
 
   const int skipped_tokens = split * share * kFragmentTokens;
   const int own_tokens = clipped_size(skipped_tokens, share * kFragmentTokens, tile.tokens);
   if (warp == 0 && elect_one_lane()) {
-    const int warps = Config::kWeights * ceil_div(tile.features, kWarpFeatures) * shape.split_k;
+    const int warps = Config::kWeights * ceil_div(tile.features, kWarpFeatures) * (senders - 1);
     const int messages = warps * kWarpThreads * ceil_div(own_tokens, kFragmentTokens);
     mbarrier::arrive_expecting_bytes(barrier, messages * sizeof(float4));
   }
@@ -48,14 +51,19 @@ __device__ __forceinline__ WorkTile reduce_across_splits(const Block& block, int
   wait_for_room_for_partials(block);
 #pragma unroll
   for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
-    if (!warp_has_features(mma)) continue;
+    if (!has_features(receiver, mma)) continue;
     int owner = cluster::rank() - block.first_multicast_rank();
     int position = 0;
 #pragma unroll
     for (int fragment = 0; fragment < Config::kFragments; ++fragment) {
       if (fragment >= fragments) break;
-      cluster::send(cluster::in_block(partial(mma, split, position).address, owner),
-                    &sums[mma][4 * fragment], cluster::in_block(barrier, owner));
+      const float* four = &sums[mma][4 * fragment];
+      const auto place = partial(mma, split, position);
+      if (owner == cluster::rank() && receiver == consumer) {  // This very thread reads it back.
+        *place = {four[0], four[1], four[2], four[3]};
+      } else {
+        cluster::send(cluster::in_block(place.address, owner), four, cluster::in_block(barrier, owner));
+      }
       if (++position == share) {
         position = 0;
         owner += shape.multicast_blocks();
@@ -70,9 +78,9 @@ __device__ __forceinline__ WorkTile reduce_across_splits(const Block& block, int
   for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
 #pragma unroll
     for (float& sum : sums[mma]) sum = 0;
-    if (!warp_has_features(mma)) continue;
+    if (!has_features(consumer, mma)) continue;
 #pragma unroll 1
-    for (int sender = 0; sender < shape.split_k; ++sender) {
+    for (int sender = 0; sender < senders; ++sender) {
 #pragma unroll
       for (int fragment = 0; fragment < Config::kFragments / 2; ++fragment) {  // split_k >= 2.
         if (fragment * kFragmentTokens >= tile.tokens) break;

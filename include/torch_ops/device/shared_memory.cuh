@@ -60,6 +60,14 @@ __device__ __forceinline__ void load_matrices_transposed(SharedAddress row,
                : "memory");
 }
 
+// The same as they lie.
+__device__ __forceinline__ void load_matrices(SharedAddress row, std::uint32_t (&pairs)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row)
+               : "memory");
+}
+
 // Writes zeros if not `from_exists`.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(SharedAddress to, const void* from,

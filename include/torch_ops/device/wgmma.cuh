@@ -14,27 +14,30 @@
 
 namespace torch_ops::device::wgmma {
 
-// An operand whose rows are 128 swizzled bytes of K, as TMA lays them out.
-class Descriptor {
+// An operand whose rows are 128 or 64 swizzled bytes of K, as TMA lays them out.
+template <int kRowBytes>
+class SwizzledOperand {
  public:
-  __device__ __forceinline__ explicit Descriptor(SharedAddress address)
+  __device__ __forceinline__ explicit SwizzledOperand(SharedAddress address)
       : start_((address & 0x3FFFF) >> 4) {}
 
-  __device__ __forceinline__ Descriptor plus_bytes(int bytes) const {
-    Descriptor moved = *this;
+  __device__ __forceinline__ SwizzledOperand plus_bytes(int bytes) const {
+    SwizzledOperand moved = *this;
     moved.start_ += static_cast<std::uint32_t>(bytes) >> 4;
     return moved;
   }
 
   __device__ __forceinline__ std::uint64_t bits() const {
-    constexpr std::uint64_t kEightRowsApart = std::uint64_t{1024 >> 4} << 32;
-    constexpr std::uint64_t kSwizzle128 = std::uint64_t{1} << 62;
-    return kSwizzle128 | kEightRowsApart | start_;
+    constexpr std::uint64_t kEightRowsApart = std::uint64_t{8 * kRowBytes >> 4} << 32;
+    constexpr std::uint64_t kSwizzle = std::uint64_t{kRowBytes == 128 ? 1 : 2} << 62;
+    return kSwizzle | kEightRowsApart | start_;
   }
 
  private:
   std::uint32_t start_;
 };
+
+using Descriptor = SwizzledOperand<128>;
 
 // A thread's share of A: a[i] has row 16 * (t / 32) + t % 32 / 4 + 8 * (i % 2), and columns
 // 8 * (i / 2) + 2 * (t % 4) and the next.
@@ -51,8 +54,8 @@ struct Instruction;
 #include "torch_ops/device/wgmma_instructions.cuh"
 
 // Uses the first kWidth / 2 registers of `d`, and overwrites them unless `accumulate`.
-template <class Element, int kWidth, int kRegisters>
-__device__ __forceinline__ void multiply(float (&d)[kRegisters], Descriptor a, Descriptor b,
+template <class Element, int kWidth, int kRegisters, int kRowBytes>
+__device__ __forceinline__ void multiply(float (&d)[kRegisters], SwizzledOperand<kRowBytes> a, Descriptor b,
                                          bool accumulate) {
   static_assert(kWidth / 2 <= kRegisters);
   Instruction<Element, kWidth>::issue(d, a.bits(), b.bits(), accumulate);

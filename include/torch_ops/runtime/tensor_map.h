@@ -26,6 +26,10 @@ struct TmaBox {
 
 CUtensorMap tensor_map(const TmaMatrix& matrix, const TmaBox& box);
 
+// One copy moves several boxes that lie side by side, and they arrive one after the other. The
+// coordinates are (0, row, box), and the matrix must be a whole number of boxes wide.
+CUtensorMap tensor_map(const TmaMatrix& matrix, const TmaBox& box, int boxes, int box_row_bytes);
+
 // One dimension of an array of 8-byte words, and how much of it one copy moves.
 struct TmaDimension {
   std::int64_t extent;

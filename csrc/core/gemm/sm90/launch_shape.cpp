@@ -37,7 +37,7 @@ const char* malformed(const Sm90Plan& plan) {
 const char* unsuited_to_format(const LinearGroup& group, const Sm90Plan& plan) {
   const LinearProblem& problem = group.first();
   if (plan.rows % feature_unit(group) != 0) return "a tile of packed weights has rows in sixteens";
-  if (plan.stage_k % k_tile_depth(group) != 0) return "with quantize_x, K comes in steps of 128";
+  if (plan.stage_k % k_tile_depth(operands_of(group)) != 0) return "with quantize_x, K comes in steps of 128";
   if (problem.quantize_x && problem.weight_format.has_groups() && plan.cluster.along_tokens > 1) {
     return "with quantize_x, blocks cannot share a weight that has groups";
   }
@@ -45,11 +45,10 @@ const char* unsuited_to_format(const LinearGroup& group, const Sm90Plan& plan) {
 }
 
 bool suits(const KernelRow& kernel, const LinearGroup& group) {
-  const bool has_siblings = group.outputs().size() > 1;
-  const EpilogueKind ungated = has_siblings ? EpilogueKind::kBias : EpilogueKind::kStandard;
   return kernel.weights.operands == operands_of(group) &&
-         kernel.scheduler == (has_siblings ? SchedulerKind::kSiblings : SchedulerKind::kOneLayer) &&
-         kernel.epilogue == (group.is_gated() ? EpilogueKind::kGated : ungated);
+         (kernel.epilogue == EpilogueKind::kGated) == group.is_gated() &&
+         (group.outputs().size() > 1 ? kernel.scheduler == SchedulerKind::kSiblings
+                                     : kernel.epilogue != EpilogueKind::kBias);
 }
 
 std::optional<int> first_kernel_for(const LinearGroup& group, Extent tile, bool half_sm) {
@@ -67,7 +66,7 @@ void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, LaunchShape&
   const LinearProblem& problem = group.first();
   TileGrid& grid = shape.grid;
   grid.problem = {static_cast<int>(problem.n), static_cast<int>(problem.m)};
-  grid.k_tiles = static_cast<int>(ceil_div(problem.k, k_tile_depth(group)));
+  grid.k_tiles = static_cast<int>(ceil_div(problem.k, k_tile_depth(operands_of(group))));
   grid.tile = {std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), feature_unit(group))),
                std::min(plan.tokens, round_up(grid.problem.tokens, kFragmentTokens))};
   shape.layers = {};
@@ -122,12 +121,8 @@ Operands operands_of(const LinearGroup& group) {
   return group.first().weight_format.is_dense() ? Operands::kDense : Operands::kDecoded;
 }
 
-int k_tile_depth(const LinearGroup& group) {
-  return operands_of(group) == Operands::kFloat8 ? kFloat8TileK : kTileK;
-}
-
 int feature_unit(const LinearGroup& group) {
-  return operands_of(group) == Operands::kDecoded ? packed::kStripRows : 8;
+  return operands_of(group) == Operands::kDense ? 8 : packed::kStripRows;
 }
 
 int widest_tile_tokens(const LinearGroup& group) {
@@ -192,6 +187,8 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   const std::optional<int> kernel = first_kernel_for(group, grid.tile, plan.half_sm);
   if (!kernel) return "the tile's sums do not fit in the registers";
   shape.kernel = *kernel;
+  const bool shares_k = kKernels[*kernel].can_share_k() && split_k > 1 && grid.tile.features <= kMmaFeatures;
+  shape.grid.consumers_along_k = shares_k ? 2 : 1;
 
   const int cluster_tiles = grid.cluster_tile_count();
   const bool is_persistent = !plan.half_sm && split_k == 1;
@@ -204,12 +201,14 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
                        .grid = grid,
                        .weight = weight,
                        .tiles_per_block = ceil_div(cluster_tiles, shape.clusters),
-                       .k_tiles_per_stage = plan.stage_k / k_tile_depth(group),
+                       .k_tiles_per_stage = plan.stage_k / k_tile_depth(operands_of(group)),
                        .budget_bytes = plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes});
   if (!storage) return "it does not fit in shared memory";
   shape.storage = *storage;
   shape.weight_piece_bytes = weight_piece_bytes(group, shape);
   count_repacked_bytes(group, shape);
+  shape.loads_x_by_stage = !problem.weight_format.is_dense() && problem.m <= grid.tile.tokens &&
+                           (problem.quantize_x || problem.k % kTileK == 0);
   return nullptr;
 }
 

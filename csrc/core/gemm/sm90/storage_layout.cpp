@@ -13,18 +13,14 @@ RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
   RingLayout ring{};
   ring.k_tiles_per_stage = std::min(needs.k_tiles_per_stage, k_tiles);
   const int weights = needs.kernel.weights_per_tile();
-  const bool is_packed = needs.kernel.weights.operands == Operands::kDecoded;
+  const bool is_packed = needs.kernel.weights.operands != Operands::kDense;
   ring.weight_bytes = is_packed ? 0 : tile.features * kSwizzleRowBytes;
   ring.x_offset = weights * ring.weight_bytes;
   ring.k_tile_bytes = ring.x_offset + tile.tokens * kSwizzleRowBytes;
-  if (needs.kernel.weights.operands == Operands::kFloat8 && needs.weight.format.has_groups()) {
-    const int scales = needs.kernel.budget.max_tokens + weights * needs.kernel.max_features();
-    ring.k_tile_bytes += round_up(scales * static_cast<int>(sizeof(float)), kSwizzleAlignmentBytes);
-  }
   ring.stage_bytes = ring.k_tiles_per_stage * ring.k_tile_bytes;
   if (is_packed) {
-    const auto packed = PackedStageLayout::of(needs.weight, tile, ring.k_tiles_per_stage);
-    ring.stage_bytes += round_up(weights * packed.weight_bytes, kSwizzleAlignmentBytes);
+    const auto packed = PackedStageLayout::of(needs.weight, needs.kernel.weights.operands, tile, ring.k_tiles_per_stage);
+    ring.stage_bytes += round_up(weights * packed.weight_bytes + packed.token_scales_bytes, kSwizzleAlignmentBytes);
   }
   return ring;
 }
@@ -33,30 +29,42 @@ RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
 // may reach past the ring.
 int overread_bytes(const StorageNeeds& needs, const RingLayout& ring) {
   const KernelRow& kernel = needs.kernel;
-  const int tokens = kernel.widths.for_tokens(needs.grid.tile.tokens);
-  const int features = ring.weight_bytes > 0 ? kernel.max_features() : 0;
+  const Extent tile = needs.grid.tile;
+  const int tokens = kernel.widths.for_tokens(tile.tokens);
   const int last_x = (ring.k_tiles_per_stage - 1) * ring.k_tile_bytes + ring.x_offset;
-  const int reach =
-      std::max(tokens * kSwizzleRowBytes, features * kSwizzleRowBytes - ring.weight_bytes);
-  return std::max(0, last_x + reach - ring.stage_bytes);
+  const int behind_x = ring.stage_bytes - last_x;
+  const int extra_features = kernel.max_features() - tile.features;
+  int bytes = tokens * kSwizzleRowBytes - behind_x;
+  if (kernel.weights.operands == Operands::kDense) {
+    bytes = std::max(bytes, extra_features * kSwizzleRowBytes - behind_x);
+  } else if (kernel.weights.operands == Operands::kFloat8) {
+    const int extra_scales_bytes = (tokens - tile.tokens) * static_cast<int>(sizeof(float));
+    bytes = std::max({bytes, extra_features * packed::kTileColumns, extra_scales_bytes});
+  }
+  return std::max(0, bytes);
 }
 
 }  // namespace
 
-PackedStageLayout PackedStageLayout::of(const packed::Layout& weight, Extent tile,
-                                        int k_tiles_per_stage) {
-  constexpr int kTmaAlignmentBytes = 128;
+PackedStageLayout PackedStageLayout::of(const packed::Layout& weight, Operands operands,
+                                        Extent tile, int k_tiles) {
+  // What TMA needs, and what the 64-byte swizzle does.
+  const int alignment_bytes = operands == Operands::kFloat8 ? 512 : 128;
+  const int depth = k_tile_depth(operands);
   PackedStageLayout stage{};
-  stage.offset = k_tiles_per_stage * tile.tokens * kSwizzleRowBytes;
+  stage.offset = k_tiles * tile.tokens * kSwizzleRowBytes;
   stage.strips = tile.features / packed::kStripRows;
-  stage.codes_bytes = k_tiles_per_stage * stage.strips * weight.k_tile_bytes();
+  stage.codes_bytes = k_tiles * depth / packed::kTileColumns * stage.strips * weight.k_tile_bytes();
   if (const int size = weight.format.group_size; size > 0) {
     // A stage starts at any k-tile, which may be a larger group's last.
-    const int reach = k_tiles_per_stage * kTileK + std::max(0, size - kTileK);
-    stage.groups = static_cast<int>(std::min(ceil_div(std::int64_t{reach}, size), weight.groups()));
+    const std::int64_t reach = k_tiles * depth + std::max(0, size - depth);
+    stage.groups = static_cast<int>(std::min(ceil_div(reach, size), weight.groups()));
+    if (operands == Operands::kFloat8) {
+      stage.token_scales_bytes = k_tiles * tile.tokens * static_cast<int>(sizeof(float));
+    }
   }
   stage.groups_bytes = stage.groups * stage.strips * weight.group_bytes();
-  stage.weight_bytes = round_up(stage.codes_bytes + stage.groups_bytes, kTmaAlignmentBytes);
+  stage.weight_bytes = round_up(stage.codes_bytes + stage.groups_bytes, alignment_bytes);
   return stage;
 }
 

@@ -43,7 +43,7 @@ struct Strip {
   const PackedRows& rows;
   int in_tile;
   int in_weight;
-  KRange k_range;
+  int first_k;  // The k-tile at which the block starts.
   bool has_zero_points;
 
   template <class Value>
@@ -55,7 +55,7 @@ struct Strip {
   __device__ __forceinline__ void prefetch_to_l2(WeightEncoding encoding) const {
     if (encoding == WeightEncoding::kLossless) {
       device::prefetch_to_l2(row_values<std::uint8_t>());
-      device::prefetch_to_l2(rows.escapes(in_weight, k_range.first / packed::kSpanTiles));
+      device::prefetch_to_l2(rows.escapes(in_weight, first_k / packed::kSpanTiles));
     } else {
       device::prefetch_to_l2(row_values<float>());
       device::prefetch_to_l2(row_values<float>() + packed::kStripRows / 2);

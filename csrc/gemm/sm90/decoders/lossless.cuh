@@ -14,7 +14,7 @@ class Escapes {
     rows_ = &strip.rows;
     strip_ = strip.in_weight;
     lane_ = lane;
-    const int span = strip.k_range.first / packed::kSpanTiles;
+    const int span = strip.first_k / packed::kSpanTiles;
     due_ = span * kSpanHalfTiles;
     request(span, 0);
   }
@@ -23,10 +23,10 @@ class Escapes {
   __device__ __forceinline__ void patch(int half_tile, HalfTile& fragments) {
 #pragma unroll 1
     while (__builtin_expect(due_ <= half_tile, 0)) {
-      const int span = static_cast<unsigned>(half_tile) / kSpanHalfTiles;
+      const int span = static_cast<unsigned>(due_) / kSpanHalfTiles;
       if (__builtin_expect(escape_ == packed::kNoEscape, 0)) take_next_window(span);
       const std::uint32_t next = __shfl_sync(kAllLanes, window_, index_++);
-      apply(half_tile % kSpanHalfTiles, fragments);
+      apply(half_tile - span * kSpanHalfTiles, fragments);
       escape_ = next;
       const int window_end = next_first_ > 0 ? 0 : kSpanHalfTiles;
       due_ = span * kSpanHalfTiles + (next == packed::kNoEscape ? window_end : next >> 25);
@@ -37,7 +37,7 @@ class Escapes {
   static constexpr unsigned kSpanHalfTiles = 2 * packed::kSpanTiles;
   static constexpr int kWindow = kWarpThreads - 1;  // The last lane ends a full one.
 
-  // It matches no register if it is none, or if it lies before the start of a split.
+  // It matches no register if it is none, or if it lies in a k-tile that others multiply.
   __device__ __forceinline__ void apply(unsigned half_tile_in_span, HalfTile& fragments) const {
     const std::uint32_t target = escape_ >> 17 ^ (half_tile_in_span << 8 | lane_);
     const std::uint32_t selectors = (escape_ >> 16 & 1) != 0 ? 0x5410 : 0x3254;

@@ -1,4 +1,5 @@
-// activation(sums + bias) + residual for one layer: rounded once to 16 bits, or left in fp32.
+// activation(sums + bias) + residual: rounded once to 16 bits, or left in fp32. Of these, siblings
+// have only their biases.
 #pragma once
 
 #include "gemm/sm90/epilogues/fp32_output.cuh"
@@ -9,21 +10,23 @@ namespace torch_ops::sm90 {
 template <class Config, class Scheduler>
 class StandardEpilogue {
   using Element = typename Config::Element;
-  static_assert(Scheduler::kOutputs == 1);
+  static constexpr int kOutputs = Scheduler::kOutputs;
 
  public:
   struct Params {
-    const Element* bias;
+    const Element* biases[kOutputs];
     GlobalMatrix<const void> residual;
     Activation activation;
     bool is_fp32;
-    OutputParams<1> output;
+    OutputParams<kOutputs> output;
   };
-  using Maps = OutputMaps<1>;
+  using Maps = OutputMaps<kOutputs>;
 
   static void describe(const Launch& launch, Params& params, Maps& maps) {
     const LinearProblem& layer = launch.group.first();
-    params.bias = static_cast<const Element*>(launch.pointers[0].bias);
+    for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
+      params.biases[i] = static_cast<const Element*>(launch.pointers[i].bias);
+    }
     params.residual = {launch.pointers[0].residual, layer.residual.stride};
     params.activation = layer.activation;
     params.is_fp32 = layer.out_dtype == DType::kFloat32;
@@ -35,7 +38,7 @@ class StandardEpilogue {
       : block_(block), params_(params), maps_(maps), warp_(warp) {}
 
   __device__ __forceinline__ void prefetch_before_mainloop(WorkTile tile) const {
-    prefetch_bias<Config>(params_.bias, tile, warp_ / 4);
+    prefetch_bias<Config>(params_.biases[tile.layer], tile, warp_ / 4);
   }
 
   // Prefetches the residual to L2. It arrives while the remaining stages are multiplied. Any
@@ -61,12 +64,12 @@ class StandardEpilogue {
 
   __device__ __forceinline__ void store(WorkTile tile, typename Config::Accumulators& sums,
                                         int last_slot) const {
-    add_bias<Config>(params_.bias, tile, warp_ / 4, sums);
+    add_bias<Config>(params_.biases[tile.layer], tile, warp_ / 4, sums);
     activate<Config>(params_.activation, tile, sums);
     if (params_.is_fp32) {
       return store_fp32<Config>(params_.output.layers[0], params_.residual, tile, warp_ / 4, sums);
     }
-    const OutputBuffer<Config, 1> output(block_, params_.output, warp_, tile, last_slot);
+    const OutputBuffer<Config, kOutputs> output(block_, params_.output, warp_, tile, last_slot);
     if (params_.residual.data != nullptr) {
       output.fill_adding(params_.residual, sums);
     } else {

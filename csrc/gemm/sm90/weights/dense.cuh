@@ -8,31 +8,18 @@ namespace torch_ops::sm90 {
 
 template <class Config>
 struct DenseMultiplier {
-  static constexpr bool kCompletesStages = false;
-
   int consumer;
   bool threads_wrote_stages = false;
 
-  template <int kTokens>
-  __device__ __forceinline__ void begin(typename Config::Accumulators& /*sums*/) const {}
-
-  template <int kTokens>
-  __device__ __forceinline__ void multiply_stage(typename Config::Accumulators& sums, KTile k_tile,
-                                                 int k, int end, auto release_earlier_stage) const {
-    // wgmma reads through the async proxy, which sees what threads copied only after a fence.
+  // wgmma reads through the async proxy, which sees what threads copied only after a fence.
+  __device__ __forceinline__ void acquire_stage() const {
     if (threads_wrote_stages) tma::publish_shared_writes();
-#pragma unroll 1
-    do {
-      multiply<kTokens>(sums, k_tile, k);
-      k_tile.advance();
-      release_earlier_stage(k);
-    } while (++k < end);
   }
 
   // An MMA tile that is not full also multiplies whatever lies behind it. Those sums are never
   // stored.
   template <int kTokens>
-  __device__ __forceinline__ void multiply(typename Config::Accumulators& sums, KTile k_tile, int k) const {
+  __device__ __forceinline__ void issue_k_tile(typename Config::Accumulators& sums, KTile k_tile, int k) const {
     const auto weights = [&](int mma) {
       return k_tile.weight_operand(Config::weight_of(mma))
           .plus_bytes(Config::first_feature_of(consumer, mma) * kSwizzleRowBytes);
@@ -105,23 +92,17 @@ class DenseWeights {
   }
 
   __device__ __forceinline__ void produce(const Scheduler& scheduler, int warp) const {
-    if (warp == 0) produce_with(scheduler, 0, [](WorkTile, KTile, int /*k*/, auto /*copy*/) {});
-  }
-
-  // load_more(tile, k_tile, k, copy) adds `more_bytes` to each k-tile of a tile that has features.
-  __device__ __forceinline__ void produce_with(const Scheduler& scheduler, int more_bytes,
-                                               auto load_more) const {
+    if (warp > 0) return;
     with_tma_producer(block_, block_.weight_peer_bit(), params_.evict_first, [&](auto producer) {
       scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
         tile.first_feature = warp_uniform(tile.first_feature);
         tile.features = warp_uniform(tile.features);
         if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
         const int bytes = Config::kWeights * tile.features * kSwizzleRowBytes;
-        producer.load_tile(bytes + (bytes > 0 ? more_bytes : 0), [&](KTile k_tile, int k, auto copy) {
+        producer.load_tile(bytes, [&](KTile k_tile, int k, auto copy) {
           for (int w = 0; w < Config::kWeights; ++w) {
             copy(k_tile.weight(w), map(tile, w), k * kTileK, tile.first_feature);
           }
-          load_more(tile, k_tile, k, copy);
         });
       });
     });

@@ -1,37 +1,20 @@
-// e4m3 weights times quantized x, on the FP8 tensor cores. The bytes travel as a dense weight's do.
+// e4m3 weights times quantized x, on the FP8 tensor cores, which read the codes as they lie.
 //
 // Those tensor cores keep only about 14 bits of a sum. So each k-tile is summed apart and then added
 // to the fp32 sums, which is also when the scales of a block are applied.
 #pragma once
 
-#include <bit>
-
-#include "gemm/sm90/weights/dense.cuh"
+#include "gemm/sm90/weights/packed_loader.cuh"
 #include "torch_ops/core/gemm/sm90/quantized_x.h"
 
 namespace torch_ops::sm90 {
 
-// Where a k-tile's block scales lie, behind its x.
-template <class Config>
-struct BlockScales {
-  static constexpr int kFeatures = Config::kConsumers * Config::kOutputTiles * kMmaFeatures;
-
-  __device__ __forceinline__ BlockScales(KTile k_tile, const TileGrid& grid)
-      : of_tokens{k_tile.x() + grid.tile.tokens * kSwizzleRowBytes} {}
-
-  __device__ __forceinline__ SharedPointer<float> of_features(int weight) const {
-    return of_tokens + (Config::kFragments * kFragmentTokens + weight * kFeatures);
-  }
-
-  SharedPointer<float> of_tokens;
-};
-
-// A thread's sum i has the feature i / 2 % 2 and the token i % 2 of its two in fragment i / 4.
+// Calls visit(i, its feature's scale, its token's scale) for a thread's sums of one MMA tile.
 template <int kTokens>
-__device__ __forceinline__ void for_each_scaled(float2 features, auto load_token_scales, auto visit) {
+__device__ __forceinline__ void for_each_scaled(float2 features, auto load_two_tokens, auto visit) {
 #pragma unroll
   for (int fragment = 0; fragment < kTokens / kFragmentTokens; ++fragment) {
-    const float2 tokens = load_token_scales(fragment * kFragmentTokens);
+    const float2 tokens = load_two_tokens(fragment * kFragmentTokens);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       visit(4 * fragment + i, i < 2 ? features.x : features.y, i % 2 == 0 ? tokens.x : tokens.y);
@@ -39,147 +22,124 @@ __device__ __forceinline__ void for_each_scaled(float2 features, auto load_token
   }
 }
 
-// `scale_rows(sums)` is empty if there are block scales.
-template <class Config, bool kHasBlocks, class ScaleRows>
+template <class Config, bool kHasBlocks, class Finish>
 struct Float8Multiplier {
-  using Accumulators = typename Config::Accumulators;
-  static constexpr bool kCompletesStages = true;
+  using Codes = wgmma::SwizzledOperand<packed::kTileColumns>;
 
-  const TileGrid& grid;
+  const PackedStage& layout;
+  const Block& block;
   int consumer;
-  ScaleRows finish;
+  Finish finish;
 
+  // While one consumer adds, the tensor cores work for another.
   template <int kTokens>
-  __device__ __forceinline__ void begin(Accumulators& sums) const {
-    clear<Config>(sums);
-  }
-
-  template <int kTokens>
-  __device__ __forceinline__ void multiply_stage(Accumulators& sums, KTile k_tile, int first,
-                                                 int end, auto release_earlier_stage) const {
+  __device__ __forceinline__ void multiply_stage(typename Config::Accumulators& sums, KTile k_tile,
+                                                 int first, int end) const {
+    const SharedAddress stage = k_tile.start();
+    Codes codes(stage);
     int k = first;
 #pragma unroll 1
     do {
 #pragma unroll
-      for (int mma = 0; mma < Config::kMmaTiles; ++mma) multiply<kTokens>(sums[mma], k_tile, mma);
+      for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
+        float part[kTokens / 2];
+        multiply<kTokens>(part, codes, k_tile, mma);
+        if constexpr (kHasBlocks) {
+          add_scaled<kTokens>(sums[mma], part, stage, first, k, mma);
+        } else {
+#pragma unroll
+          for (int i = 0; i < kTokens / 2; ++i) sums[mma][i] += part[i];
+        }
+      }
       k_tile.advance();
+      codes = codes.plus_bytes(2 * layout.code_tile_bytes);
     } while (++k < end);
-    release_earlier_stage(first);
   }
 
-  // While one consumer adds, the tensor cores work for another.
   template <int kTokens>
-  __device__ __forceinline__ void multiply(auto& sums, KTile k_tile, int mma) const {
-    const int first_feature = Config::first_feature_of(consumer, mma);
-    const auto weights =
-        k_tile.weight_operand(Config::weight_of(mma)).plus_bytes(first_feature * kSwizzleRowBytes);
-    float part[kTokens / 2];
+  __device__ __forceinline__ void multiply(auto& part, Codes codes, KTile k_tile, int mma) const {
+    codes = codes.plus_bytes(layout.codes_of(Config::weight_of(mma)) +
+                             Config::first_feature_of(consumer, mma) * packed::kTileColumns);
     wgmma::begin_group();
 #pragma unroll
     for (int byte = 0; byte < kSwizzleRowBytes; byte += kMmaKBytes) {
-      wgmma::multiply<wgmma::Float8, kTokens>(part, weights.plus_bytes(byte),
-                                              k_tile.x_operand().plus_bytes(byte),
+      const Codes tile = byte < packed::kTileColumns ? codes : codes.plus_bytes(layout.code_tile_bytes);
+      wgmma::multiply<wgmma::Float8, kTokens>(part, tile.plus_bytes(byte % packed::kTileColumns),
+                                              k_tile.start_operand().plus_bytes(byte),
                                               /*accumulate=*/byte > 0);
     }
     wgmma::commit_group();
     wgmma::wait<0>();
     wgmma::order_reads<kTokens>(part);
-    if constexpr (kHasBlocks) {
-      const BlockScales<Config> scales(k_tile, grid);
-      const auto features = scales.of_features(Config::weight_of(mma)) + first_feature + thread_feature();
-      const auto tokens = scales.of_tokens + thread_token();
-      for_each_scaled<kTokens>(
-          {*features, *(features + 8)},
-          [&](int token) { return *(tokens + token).template as<float2>(); },
-          [&](int i, float feature, float token) { sums[i] = fmaf(part[i] * feature, token, sums[i]); });
-    } else {
-#pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) sums[i] += part[i];
-    }
+  }
+
+  // The stage holds the block's k-tiles from `first` on.
+  template <int kTokens>
+  __device__ __forceinline__ void add_scaled(auto& sums, const auto& part, SharedAddress stage,
+                                             int first, int k, int mma) const {
+    const int before = block.k_range.first;
+    const SharedPointer<float> group{stage + layout.groups_of(Config::weight_of(mma)) +
+                                     layout.group_offset(before + k) - layout.group_offset(before + first)};
+    const auto features = group + (Config::first_feature_of(consumer, mma) + thread_feature());
+    const auto tokens = SharedPointer<float>{stage + layout.codes_of(Config::kWeights)} +
+                        ((k - first) * block.grid.tile.tokens + thread_token());
+    for_each_scaled<kTokens>(
+        {*features, *(features + 8)},
+        [&](int token) { return *(tokens + token).template as<float2>(); },
+        [&](int i, float feature, float token) { sums[i] = fmaf(part[i] * feature, token, sums[i]); });
   }
 };
 
 template <class Config, class Scheduler>
-class Float8Weights : public DenseWeights<Config, Scheduler> {
-  using Dense = DenseWeights<Config, Scheduler>;
-  static constexpr int kWordScales = 2;  // In an element of the scales' tensor maps.
+class Float8Weights : public PackedLoader<Config, Scheduler> {
+  using Loader = PackedLoader<Config, Scheduler>;
 
  public:
-  struct Params : Dense::Params {
-    bool has_blocks;
-    int group_shift;  // From a k-tile to its group.
+  struct Params : Loader::Params {
     const float* token_scales;
-    const float* row_factors[Dense::kMatrices];
   };
-  struct Maps : Dense::Maps {
+  struct Maps : Loader::Maps {
     CUtensorMap token_scales;
-    CUtensorMap group_scales[Dense::kMatrices];
   };
 
   static void describe(Launch& launch, Params& params, Maps& maps) {
-    const Extent tile = launch.shape.grid.tile;
-    const WeightFormat format = launch.group.first().weight_format;
-    const QuantizedX x(launch.group.first());
-    params = {{launch.prefetched_k_tiles(), launch.evicts_weight_first()},
-              x.has_blocks,
-              std::countr_zero(static_cast<unsigned>(format.group_size / kFloat8TileK)),
-              reinterpret_cast<const float*>(launch.free_workspace)};
-    if (x.has_blocks) {
-      maps.token_scales = map_scales(params.token_scales, x.blocks, x.scale_stride, tile.tokens);
-    }
-    for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
-      const LinearProblem& layer = launch.group.layers()[i];
-      const packed::Layout layout{format, layer.n, layer.k};
-      const char* data = static_cast<const char*>(launch.pointers[i].weight);
-      maps.weights[i] = OperandMaps::of_bytes(data, layer.n, layout.k_tiles() * packed::kTileColumns, tile.features);
-      params.row_factors[i] = reinterpret_cast<const float*>(data + layout.rows_offset());
-      if (!x.has_blocks) continue;
-      maps.group_scales[i] = map_scales(data + layout.groups_offset(), layout.groups(),
-                                        layout.strips() * packed::kStripRows, tile.features);
+    Loader::describe(launch, params, maps);
+    params.token_scales = reinterpret_cast<const float*>(launch.free_workspace);
+    if (const QuantizedX x(launch.group.first()); x.has_blocks) {
+      maps.token_scales = Loader::map_rows(params.token_scales, x.blocks, x.scale_stride * sizeof(float),
+                                           launch.shape.storage.ring.k_tiles_per_stage,
+                                           launch.shape.grid.tile.tokens * sizeof(float));
     }
   }
 
   __device__ __forceinline__ Float8Weights(const Block& block, const Params& params,
                                            const Maps& maps)
-      : Dense(block, params, maps), grid_(block.grid), params_(params), maps_(maps) {}
+      : Loader(block, params, maps), params_(params), maps_(maps) {}
 
   __device__ __forceinline__ void produce(const Scheduler& scheduler, int warp) const {
     if (warp > 0) return;
-    const int scale_count = grid_.tile.tokens + Config::kWeights * grid_.tile.features;
-    const int bytes = params_.has_blocks ? scale_count * sizeof(float) : 0;
-    Dense::produce_with(scheduler, bytes, [&](WorkTile tile, KTile k_tile, int k, auto copy) {
-      if (!params_.has_blocks) return;
-      const BlockScales<Config> scales(k_tile, grid_);
-      copy(scales.of_tokens.address, maps_.token_scales, int3{tile.first_token / kWordScales, 0, k});
-      for (int w = 0; w < Config::kWeights; ++w) {
-        copy(scales.of_features(w).address, maps_.group_scales[tile.layer + w],
-             int3{tile.first_feature / kWordScales, 0, k >> params_.group_shift});
-      }
+    const int bytes = params_.stage.token_scales_bytes;
+    this->fill_stages(scheduler, bytes, [&](WorkTile tile, SharedAddress stage, int k, auto copy) {
+      if (bytes == 0) return;
+      const int word = tile.first_token / static_cast<int>(Loader::kWordBytes / sizeof(float));
+      copy(stage + params_.stage.codes_of(Config::kWeights), maps_.token_scales, int3{word, 0, k});
     });
   }
 
   __device__ __forceinline__ void with_multiplier(WorkTile tile, int consumer, auto run) const {
-    if (params_.has_blocks) {
+    if (params_.format.has_groups()) {
       const auto leave = [](auto& /*sums*/) {};
-      return run(Float8Multiplier<Config, true, decltype(leave)>{grid_, consumer, leave});
+      return run(Float8Multiplier<Config, true, decltype(leave)>{params_.stage, this->block_, consumer, leave});
     }
     prefetch_row_scales(tile, consumer);
     const auto scale = [&](auto& sums) { scale_rows(tile, consumer, sums); };
-    run(Float8Multiplier<Config, false, decltype(scale)>{grid_, consumer, scale});
+    run(Float8Multiplier<Config, false, decltype(scale)>{params_.stage, this->block_, consumer, scale});
   }
 
  private:
-  static CUtensorMap map_scales(const void* data, std::int64_t rows, std::int64_t stride, int box) {
-    const std::int64_t bytes = stride * std::int64_t{sizeof(float)};
-    return runtime::tensor_map(
-        data, {{{stride / kWordScales, box / kWordScales}, {1, 1, bytes}, {rows, 1, bytes}}});
-  }
-
-  // Of this thread's first feature, if the tile has it. A weight has factors for whole strips.
-  __device__ __forceinline__ const float* row_factor(WorkTile tile, int consumer, int mma, int row) const {
-    const int feature = Config::first_feature_of(consumer, mma) + thread_feature() + row;
-    const float* factors = params_.row_factors[tile.layer + Config::weight_of(mma)];
-    return factors + (feature < tile.features ? tile.first_feature + feature : 0);
+  // Of this thread's first feature. The other's is 8 further.
+  __device__ __forceinline__ const float* row_factor(WorkTile tile, int consumer, int mma) const {
+    return this->own_strip(tile, consumer, mma).template row_values<float>() + consumer_thread() % kWarpThreads / 4;
   }
 
   __device__ __forceinline__ void prefetch_row_scales(WorkTile tile, int consumer) const {
@@ -188,7 +148,7 @@ class Float8Weights : public DenseWeights<Config, Scheduler> {
     }
 #pragma unroll
     for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
-      prefetch_to_l1(row_factor(tile, consumer, mma, consumer_thread() % 2 * 8));
+      prefetch_to_l1(row_factor(tile, consumer, mma) + consumer_thread() % 2 * 8);
     }
   }
 
@@ -198,8 +158,9 @@ class Float8Weights : public DenseWeights<Config, Scheduler> {
     const float* tokens = params_.token_scales + tile.first_token + thread_token();
 #pragma unroll
     for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
+      const float* factors = row_factor(tile, consumer, mma);
       for_each_scaled<Config::kFragments * kFragmentTokens>(
-          {*row_factor(tile, consumer, mma, 0), *row_factor(tile, consumer, mma, 8)},
+          {factors[0], factors[8]},
           [&](int token) {
             return token < tile.tokens ? *reinterpret_cast<const float2*>(tokens + token) : float2{};
           },
@@ -207,7 +168,6 @@ class Float8Weights : public DenseWeights<Config, Scheduler> {
     }
   }
 
-  const TileGrid& grid_;
   const Params& params_;
   const Maps& maps_;
 };

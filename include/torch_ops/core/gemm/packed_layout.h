@@ -6,10 +6,10 @@
 // N is padded to strips of 16 rows, which is what a warp multiplies, and K to k-tiles of 64.
 // Padding is zero bytes. Numbers are little-endian.
 //
-// CODES come in the order in which wgmma takes them from registers: see FragmentIndex.
-//   fp8, int8  Row-major, a byte each. Only the order within a row's k-tile differs: the byte at
-//              16 (lane % 4) + 4 step + 2 (pair / 2) + half.
-//   The others are [strip][k-tile][16 x 64 codes], in vectors of 16 bytes for each lane:
+// CODES are [strip][k-tile][vector][lane][16 bytes], in the order in which the tensor cores take
+// them from registers: see FragmentIndex.
+//   fp8, int8  Vector pair % 2 has the byte at 4 step + 2 (pair / 2) + half. The lanes are swizzled,
+//              which makes a k-tile 16 rows of 64 bytes that wgmma can also read as they lie.
 //   int4       A lane's word `step` has the code at bit 16 half + 4 pair.
 //   mxfp4      The same word and half, with the bits at mx_magnitude_bit and mx_sign_bit.
 //   lossless   Three vectors. Low bytes are whole: vector step / 2, byte 8 (step % 2) + 2 pair +
@@ -20,7 +20,7 @@
 // GROUPS are [group][strip][16 scales, then 16 zero points of a byte if it has them]. fp32 scales
 // are in row order. All else is in the order 0, 8, 1, 9, ..., since a lane holds rows r and r + 8.
 //
-// ROWS have an fp32 factor each, or if it is lossless a base of 0 to 120 in one byte. A weight is
+// ROWS, in order, have an fp32 factor, or if it is lossless a base of 0 to 120 in a byte. A weight is
 //   without groups      code * factor
 //   16-bit scales       (code - zero point) * scale * factor
 //   exponents           code * 2^(exponent - 254) * factor
@@ -47,6 +47,8 @@ inline constexpr int kLayoutVersion = 1;
 
 inline constexpr int kStripRows = 16;
 inline constexpr int kTileColumns = 64;
+inline constexpr int kLaneBytes = 16;
+inline constexpr int kVectorBytes = 32 * kLaneBytes;
 inline constexpr int kSpanTiles = 32;
 inline constexpr int kSectionAlignmentBytes = 256;
 inline constexpr std::uint32_t kNoEscape = ~0U;
@@ -54,6 +56,11 @@ inline constexpr std::uint32_t kNoEscape = ~0U;
 // Where an e2m1 code's three bits of magnitude start, and where its sign is, in 16 bits.
 TORCH_OPS_HOST_DEVICE constexpr int mx_magnitude_bit(int pair) { return 0x0936 >> 4 * pair & 15; }
 TORCH_OPS_HOST_DEVICE constexpr int mx_sign_bit(int pair) { return 0xDECF >> 4 * pair & 15; }
+
+// Where a lane's 16 bytes lie in a vector. For 8-bit codes that is wgmma's 64-byte swizzle.
+TORCH_OPS_HOST_DEVICE constexpr int lane_offset(WeightEncoding encoding, int lane) {
+  return (code_bits(encoding) == 8 ? lane ^ lane >> 3 : lane) * kLaneBytes;
+}
 
 // Who holds an element of a strip's k-tile. A step is one wgmma: 16 columns, for which each lane
 // has four pairs of neighbours, a register each.
@@ -77,9 +84,6 @@ struct Layout {
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool is_lossless() const {
     return format.encoding == WeightEncoding::kLossless;
-  }
-  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool is_row_major() const {
-    return code_bits(format.encoding) == 8;
   }
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr std::int64_t strips() const {

@@ -171,8 +171,6 @@ class Decoder {
  private:
   using Real = std::conditional_t<std::is_same_v<Element, double>, double, float>;
 
-  static constexpr int kLaneBytes = 16;
-  static constexpr int kVectorBytes = 32 * kLaneBytes;
   static constexpr int kChunkLanes = kChunkColumns / 2;  // Neighbours, which hold a pair each.
 
   template <class Word>
@@ -186,12 +184,10 @@ class Decoder {
     return {static_cast<int>(row % kStripRows), static_cast<int>(column % kTileColumns)};
   }
 
-  // The first vector of the chunk's first lane.
-  [[nodiscard]] TORCH_OPS_HOST_DEVICE const std::uint8_t* first_vector(std::uint64_t row,
-                                                                       std::uint64_t column,
-                                                                       int vectors) const {
-    const std::uint64_t k_tile = row / kStripRows * k_tiles_ + column / kTileColumns;
-    return codes_ + k_tile * vectors * kVectorBytes + index_of(row, column).lane * kLaneBytes;
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE const std::uint8_t* k_tile_at(std::uint64_t row,
+                                                                    std::uint64_t column,
+                                                                    int vectors) const {
+    return codes_ + (row / kStripRows * k_tiles_ + column / kTileColumns) * vectors * kVectorBytes;
   }
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE Element from_bfloat16(std::uint32_t bits) const {
@@ -204,7 +200,7 @@ class Decoder {
   [[nodiscard]] TORCH_OPS_HOST_DEVICE Chunk lossless_chunk(std::uint64_t row,
                                                            std::uint64_t column) const {
     const FragmentIndex at = index_of(row, column);
-    const std::uint8_t* first = first_vector(row, column, 3);
+    const std::uint8_t* first = k_tile_at(row, column, 3) + at.lane * kLaneBytes;
     const std::uint8_t* lows = first + at.step / 2 * kVectorBytes + at.step % 2 * 8 + 2 * at.pair;
     const std::uint8_t* highs = first + 2 * kVectorBytes + 4 * at.step;
     const std::uint32_t bases = rows_[row] * 0x0101U;
@@ -228,17 +224,17 @@ class Decoder {
     // Each lane's two codes lie `bits` apart in one word.
     const auto read = [&](auto word_type, const std::uint8_t* first, int bits, auto value_of) {
       for (int lane = 0; lane < kChunkLanes; ++lane) {
-        const std::uint32_t word = load<decltype(word_type)>(first + lane * kLaneBytes);
+        const std::uint32_t word = load<decltype(word_type)>(first + lane_offset(encoding, at.lane + lane));
         codes[2 * lane] = value_of(word);
         codes[2 * lane + 1] = value_of(word >> bits);
       }
     };
     const auto read_bytes = [&](auto value_of) {
-      const std::uint8_t* k_tile = codes_ + (row * k_tiles_ + column / kTileColumns) * kTileColumns;
-      read(std::uint16_t{}, k_tile + 4 * at.step + at.pair / 2 * 2, 8, value_of);
+      const std::uint8_t* vector = k_tile_at(row, column, 2) + at.pair % 2 * kVectorBytes;
+      read(std::uint16_t{}, vector + 4 * at.step + at.pair / 2 * 2, 8, value_of);
     };
     const auto read_nibbles = [&](auto value_of) {
-      read(std::uint32_t{}, first_vector(row, column, 1) + 4 * at.step, 16, value_of);
+      read(std::uint32_t{}, k_tile_at(row, column, 1) + 4 * at.step, 16, value_of);
     };
 
     if (encoding == WeightEncoding::kFloat8) {

@@ -17,6 +17,11 @@ enum class Operands : std::uint8_t {
   kFloat8,   // e4m3 weights and x.
 };
 
+// The elements of K in a k-tile.
+TORCH_OPS_HOST_DEVICE constexpr int k_tile_depth(Operands operands) {
+  return operands == Operands::kFloat8 ? kFloat8TileK : kTileK;
+}
+
 // Each value names a file in csrc/gemm/sm90/weights, schedulers or epilogues.
 struct WeightPathKind {
   Operands operands = Operands::kDense;
@@ -41,13 +46,14 @@ struct RegisterBudget {
   int consumer_registers = 0;
 };
 
-// The widths of wgmma for which a kernel has a mainloop: from `least` to its max_tokens.
+// The numbers of tokens for which a kernel has a mainloop: `least`, and the multiples of `step` from
+// there to its max_tokens.
 struct MmaWidths {
   int least = kFragmentTokens;
   int step = kFragmentTokens;
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int for_tokens(int tokens) const {
-    return tokens <= least ? least : least + round_up(tokens - least, step);
+    return tokens <= least ? least : round_up(tokens, step);
   }
 };
 
@@ -64,6 +70,10 @@ struct KernelRow {
   }
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int max_features() const {
     return budget.consumers * budget.mma_tiles / weights_per_tile() * kMmaFeatures;
+  }
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool can_share_k() const {
+    return weights.operands == Operands::kDecoded && budget.consumers == 2 &&
+           budget.mma_tiles == 1 && budget.blocks_per_sm > 1;
   }
   // After the consumers come x's producer warp and the weight's, or its copier warps.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int threads(bool with_copiers = false) const {
@@ -107,18 +117,17 @@ inline constexpr auto kKernels = [] {
       KernelRow{kDenseWeights, kSiblings, kBias, {3, 1, 192, 1, 152}},
       KernelRow{kDenseWeights, kSiblings, kBias, {2, 2, 192, 1, 240}},
 
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {1, 1, 64, 2}, {16, 16}},
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 64, 2}, {16, 16}},
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {3, 1, 32, 2}, {16, 16}},
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 256, 1, 240}, {128, 128}},
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {3, 1, 128, 1}, {64, 64}},
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 2, 128, 1, 240}, {64, 64}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {1, 1, 64, 2}, {8, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 64, 2}, {8, 16}},
+      KernelRow{kPackedWeights, kSiblings, kStandard, {2, 1, 256, 1, 240}, {128, 128}},
+      KernelRow{kPackedWeights, kSiblings, kStandard, {3, 1, 128, 1}, {64, 64}},
+      KernelRow{kPackedWeights, kOneLayer, kGated, {1, 2, 64, 2}, {8, 16}},
 
-      KernelRow{kFloat8Weights, kOneLayer, kStandard, {1, 1, 64, 2}, {32, 32}},
-      KernelRow{kFloat8Weights, kOneLayer, kStandard, {2, 1, 64, 2}, {32, 32}},
-      KernelRow{kFloat8Weights, kOneLayer, kStandard, {2, 1, 192, 1, 240}, {96, 32}},
-      KernelRow{kFloat8Weights, kOneLayer, kStandard, {3, 1, 128, 1, 160}, {64, 32}},
-      KernelRow{kFloat8Weights, kOneLayer, kStandard, {2, 2, 128, 1, 240}, {64, 32}},
+      KernelRow{kFloat8Weights, kSiblings, kStandard, {1, 1, 64, 2}, {32, 32}},
+      KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 1, 64, 2}, {32, 32}},
+      KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 1, 192, 1, 240}, {96, 32}},
+      KernelRow{kFloat8Weights, kSiblings, kStandard, {3, 1, 128, 1, 160}, {64, 32}},
+      KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 2, 128, 1, 240}, {64, 32}},
   };
 }();
 

@@ -25,12 +25,11 @@ struct LaunchShape {
   int weight_piece_bytes;
   std::int64_t repacked_weight_bytes;
   std::int64_t repacked_x_bytes;
+  // In one copy. A narrow packed k-tile is multiplied faster than a warp can issue a copy for it.
+  bool loads_x_by_stage;
 };
 
 Operands operands_of(const LinearGroup& group);
-
-// The elements of K in a k-tile.
-int k_tile_depth(const LinearGroup& group);
 
 // What a tile's features are a multiple of.
 int feature_unit(const LinearGroup& group);

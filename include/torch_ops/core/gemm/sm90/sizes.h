@@ -15,6 +15,7 @@ inline constexpr int kFragmentTokens = 8;
 // A k-tile is 64 elements of K: one row of the 128-byte swizzle.
 inline constexpr int kTileK = 64;
 inline constexpr int kFloat8TileK = 128;  // The same bytes, where both operands are e4m3.
+inline constexpr int kMostStageK = 512;
 inline constexpr int kSwizzleRowBytes = 128;
 inline constexpr int kMmaKBytes = 32;  // Of such a row, what one wgmma multiplies.
 inline constexpr int kSwizzleAlignmentBytes = 8 * kSwizzleRowBytes;

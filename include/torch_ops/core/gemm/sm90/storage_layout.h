@@ -4,11 +4,11 @@
 //   | stage 0 | stage 1 | ... | partial sums, or output buffer | barriers |
 //
 //   a stage  = | k-tile | k-tile | ...
-//   a k-tile = | weight | (up weight) | x | (block scales of quantized x and of the weights) |
+//   a k-tile = | weight | (up weight) | x |
 //
 // Packed weights come a stage at a time, and lie behind k-tiles that hold only x:
 //
-//   a stage  = | k-tile | k-tile | ... | codes | groups | (up weight's codes | groups) |
+//   a stage  = | k-tile | k-tile | ... | codes | groups | (up weight's codes | groups) | (x's scales) |
 #pragma once
 
 #include <cstdint>
@@ -51,8 +51,10 @@ struct PackedStageLayout {
   int codes_bytes;
   int groups;  // The most that a stage's K can reach into.
   int groups_bytes;
+  int token_scales_bytes;  // [k-tile][token], if x is quantized in blocks.
 
-  static PackedStageLayout of(const packed::Layout& weight, Extent tile, int k_tiles_per_stage);
+  static PackedStageLayout of(const packed::Layout& weight, Operands operands, Extent tile,
+                              int k_tiles);
 };
 
 // Where a block receives the partial sums of the fragments that it finishes under split-K.

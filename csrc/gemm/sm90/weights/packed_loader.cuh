@@ -1,0 +1,200 @@
+// What the paths for packed weights share: TMA brings a stage's codes and scales as they lie in
+// memory, in one copy each.
+#pragma once
+
+#include <bit>
+
+#include "gemm/sm90/decoders/decoder.cuh"
+#include "gemm/sm90/producer.cuh"
+
+namespace torch_ops::sm90 {
+
+// What the consumers need of the weights of one launch, all of which have one format.
+struct PackedStage : PackedStageLayout {
+  int code_tile_bytes;  // Of 64 columns of all strips.
+  int group_bytes;      // Of one strip.
+  // A k-tile k has the groups from (k >> group_shift) * groups_per_step on, and each such step has
+  // step_bytes. Only groups of 32 come two to a step, one for each half.
+  int group_shift;
+  int groups_per_step;
+  int step_bytes;
+  int second_half_offset;
+
+  static PackedStage of(const packed::Layout& weight, Operands operands, Extent tile, int k_tiles) {
+    PackedStage stage{PackedStageLayout::of(weight, operands, tile, k_tiles)};
+    const unsigned size = weight.format.group_size;
+    stage.code_tile_bytes = stage.strips * weight.k_tile_bytes();
+    stage.group_bytes = weight.group_bytes();
+    stage.group_shift = std::countr_zero(std::max(1U, size / k_tile_depth(operands)));
+    stage.groups_per_step = size < kTileK ? 2 : 1;
+    stage.step_bytes = stage.groups_per_step * stage.strips * stage.group_bytes;
+    stage.second_half_offset = size < kTileK ? stage.step_bytes / 2 : 0;
+    return stage;
+  }
+
+  // These count from the stage's start.
+  __device__ __forceinline__ int codes_of(int weight) const { return offset + weight * weight_bytes; }
+  __device__ __forceinline__ int groups_of(int weight) const { return codes_of(weight) + codes_bytes; }
+  // Subtract that of the stage's first k-tile.
+  __device__ __forceinline__ SharedAddress group_offset(int k) const {
+    return static_cast<SharedAddress>(k >> group_shift) * step_bytes;
+  }
+};
+
+template <class Config, class Scheduler>
+class PackedLoader {
+  static constexpr int kCodeTiles = k_tile_depth(Config::kOperands) / packed::kTileColumns;
+
+ public:
+  // A gated layer's up weight follows its gate's.
+  static constexpr int kMatrices = Scheduler::kOutputs * Config::kWeights;
+
+  struct Params {
+    PackedStage stage;
+    WeightFormat format;
+    int prefetched_k_tiles;
+    bool evict_first;
+    PackedRows rows[kMatrices];
+  };
+  struct Maps {
+    CUtensorMap codes[kMatrices];
+    CUtensorMap groups[kMatrices];
+  };
+
+  static void describe(Launch& launch, Params& params, Maps& maps) {
+    const int k_tiles = launch.shape.storage.ring.k_tiles_per_stage;
+    params.format = launch.group.first().weight_format;
+    params.prefetched_k_tiles = launch.prefetched_k_tiles();
+    params.evict_first = launch.evicts_weight_first();
+    for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
+      const LinearProblem& layer = launch.group.layers()[i];
+      const packed::Layout layout{params.format, layer.n, layer.k};
+      const char* data = static_cast<const char*>(launch.pointers[i].weight);
+      params.stage = PackedStage::of(layout, Config::kOperands, launch.shape.grid.tile, k_tiles);
+      params.rows[i] = {data + layout.rows_offset(), static_cast<int>(layout.strips()),
+                        static_cast<int>(layout.spans()),
+                        static_cast<int>(layout.escape_capacity(layer.weight.stride))};
+      maps.codes[i] = map_codes(data, layout, params.stage.strips, k_tiles * kCodeTiles);
+      if (!params.format.has_groups()) continue;
+      maps.groups[i] = map_rows(data + layout.groups_offset(), layout.groups(),
+                                layout.strips() * layout.group_bytes(), params.stage.groups,
+                                params.stage.strips * layout.group_bytes());
+    }
+  }
+
+  __device__ __forceinline__ PackedLoader(const Block& block, const Params& params, const Maps& maps)
+      : block_(block), params_(params), maps_(maps) {}
+
+  __device__ __forceinline__ int arrivals() const { return 1; }
+
+  __device__ __forceinline__ void prefetch_descriptors(WorkTile tile) const {
+    for_each_box(tile, 0, [](int /*offset*/, const CUtensorMap& map, int3 /*at*/) {
+      tma::prefetch_descriptor(map);
+    });
+  }
+
+  // As for dense weights, nothing goes further than L2.
+  __device__ __forceinline__ void prefetch_to_l2(WorkTile tile) const {
+    if (tile.first_token > 0 || tile.features == 0) return;
+    const KRange range = block_.k_range;
+    const int end = range.first + min(range.count, params_.prefetched_k_tiles);
+    const CachePolicy policy = cache_policy(params_.evict_first);
+    prefetch_rows(tile);
+    if (elect_one_lane()) {
+#pragma unroll 1
+      for (int k = range.first; k < end; k += block_.storage.layout().ring.k_tiles_per_stage) {
+        for_each_box(tile, k, [&](int /*offset*/, const CUtensorMap& map, int3 at) {
+          tma::prefetch_to_l2(map, at, policy);
+        });
+      }
+    }
+  }
+
+ protected:
+  static constexpr int kWordBytes = 8;  // The element of the tensor maps.
+
+  static CUtensorMap map_rows(const void* data, std::int64_t rows, std::int64_t row_bytes,
+                              int box_rows, int box_bytes) {
+    return runtime::tensor_map(data, {{{row_bytes / kWordBytes, box_bytes / kWordBytes},
+                                       {1, 1, row_bytes},
+                                       {rows, box_rows, row_bytes}}});
+  }
+
+  // load_more(tile, stage, k, copy) brings `more_bytes` into each stage of a tile that has features.
+  // Boxes are always whole. What lies beyond a matrix arrives as zeros.
+  __device__ __forceinline__ void fill_stages(const Scheduler& scheduler, int more_bytes,
+                                              auto load_more) const {
+    const PackedStage& layout = params_.stage;
+    const int bytes = Config::kWeights * (layout.codes_bytes + layout.groups_bytes) + more_bytes;
+    bool is_first = true;
+    with_tma_producer(block_, block_.weight_peer_bit(), params_.evict_first, [&](auto producer) {
+      scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
+        tile.first_feature = warp_uniform(tile.first_feature);
+        tile.features = warp_uniform(tile.features);
+        if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
+        if (!is_first) prefetch_rows(tile);
+        is_first = false;
+        producer.load_tile_by_stages(tile.features > 0 ? bytes : 0, [&](SharedAddress stage, int k, auto copy) {
+          for_each_box(tile, k, [&](int offset, const CUtensorMap& map, int3 at) {
+            copy(stage + offset, map, at);
+          });
+          load_more(tile, stage, k, copy);
+        });
+      });
+    });
+    let_next_kernel_start();
+  }
+
+  // A warp beyond the tile's features repeats the last strip. Its sums are never stored.
+  __device__ __forceinline__ Strip strip_of(WorkTile tile, int weight, int index) const {
+    const PackedRows& rows = params_.rows[tile.layer + weight];
+    const int in_tile = min(index, params_.stage.strips - 1);
+    const int in_weight = min(tile.first_feature / packed::kStripRows + in_tile, rows.strips - 1);
+    return {rows, in_tile, in_weight, block_.k_range.first, params_.format.has_zero_points};
+  }
+
+  // This warp's, in one of its consumer's MMA tiles.
+  __device__ __forceinline__ Strip own_strip(WorkTile tile, int consumer, int mma) const {
+    const int first = Config::first_feature_of(consumer, mma) / packed::kStripRows;
+    return strip_of(tile, Config::weight_of(mma), first + warp_uniform(consumer_thread() / kWarpThreads));
+  }
+
+  const Block& block_;
+  const Params& params_;
+
+ private:
+  static CUtensorMap map_codes(const char* data, const packed::Layout& layout, int strips,
+                               int code_tiles) {
+    const int bytes = layout.k_tile_bytes();
+    return runtime::tensor_map(data, {{{bytes / kWordBytes, bytes / kWordBytes},
+                                       {layout.strips(), strips, layout.k_tiles() * bytes},
+                                       {layout.k_tiles(), code_tiles, bytes}}});
+  }
+
+  // What the consumers read from global memory when they begin a tile. A lane takes a strip.
+  __device__ __forceinline__ void prefetch_rows(WorkTile tile) const {
+    const int strip = consumer_thread() % kWarpThreads;
+    if (strip * packed::kStripRows < tile.features) {
+      for (int w = 0; w < Config::kWeights; ++w) {
+        strip_of(tile, w, strip).prefetch_to_l2(Config::kEncoding);
+      }
+    }
+    __syncwarp();
+  }
+
+  // Calls visit(offset in the stage, map, coordinates) for the stage that starts at k-tile k.
+  __device__ __forceinline__ void for_each_box(WorkTile tile, int k, auto visit) const {
+    const PackedStage& stage = params_.stage;
+    const int strip = static_cast<unsigned>(tile.first_feature) / packed::kStripRows;
+    for (int w = 0; w < Config::kWeights; ++w) {
+      visit(stage.codes_of(w), maps_.codes[tile.layer + w], {0, strip, k * kCodeTiles});
+      if (stage.groups == 0) continue;
+      visit(stage.groups_of(w), maps_.groups[tile.layer + w],
+            {strip * (stage.group_bytes / kWordBytes), 0, (k >> stage.group_shift) * stage.groups_per_step});
+    }
+  }
+
+  const Maps& maps_;
+};
+
+}  // namespace torch_ops::sm90
