@@ -14,19 +14,57 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares, minimize
 
 from torch_ops import _C
+from torch_ops.tuning._weight_format import WeightFormat
 
 Vector = NDArray[np.float64]
 
-HEADER = Path(__file__).resolve().parent.parent / "include/torch_ops/core/gemm/sm90/cost_model.h"
-CONSTANT = re.compile(r"(  double (\w+) = )([^;]+)")
+HEADERS = Path(__file__).resolve().parent.parent / "include/torch_ops/core/gemm/sm90"
+PRICE = re.compile(r"(  (?:double |\.)(\w+) = )([^;,]+)")
+# Where each set of prices is defined.
+DEFINITIONS = {
+    "dense": ("cost_model.h", "struct CostModel"),
+    "decoded": ("packed_costs.h", "kDecodedCosts"),
+    "float8": ("packed_costs.h", "kFloat8Costs"),
+}
+
+
+class Prices:
+    """One set, in its header. Those that it lists as other than 0 are fitted."""
+
+    def __init__(self, operands: str) -> None:
+        file, name = DEFINITIONS[operands]
+        self.header = HEADERS / file
+        text = self.header.read_text()
+        self.definition = text[text.index(name) :].partition("};")[0]
+        self.listed = {name: float(value) for _, name, value in PRICE.findall(self.definition)}
+        self.fitted = {name: value for name, value in self.listed.items() if value > 0}
+
+    def write(self, values: dict[str, float]) -> None:
+        rewritten = PRICE.sub(lambda m: f"{m[1]}{values.get(m[2], 0):.3g}", self.definition)
+        self.header.write_text(self.header.read_text().replace(self.definition, rewritten))
+
+
+def operands_of(race: dict[str, Any]) -> str:
+    if race.get("quantize_x"):
+        return "float8"
+    return "decoded" if race.get("format") else "dense"
+
+
+def trial_of(race: dict[str, Any], plan: str) -> tuple[Any, ...]:
+    format = WeightFormat(*race["format"]).native() if race.get("format") else None
+    options = (race.get("quantize_x", False), race.get("gated", False))
+    return (race["m"], race["n"], race["k"], format, *options, plan)
 
 
 class Races:
     """The timings of our plans, one race for each workload. Times are kept as logarithms."""
 
-    def __init__(self, resident_clusters: list[int], races: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, resident_clusters: list[int], races: list[dict[str, Any]], names: list[str]
+    ) -> None:
+        self.names, self.defaults = names, Prices("dense").listed
         rows = [
-            (index, (race["m"], race["n"], race["k"], plan), us)
+            (index, trial_of(race, plan), us)
             for index, race in enumerate(races)
             for plan, us in race["us"].items()
             if plan.startswith("sm90")
@@ -38,7 +76,11 @@ class Races:
         self.regret = self.behind_the_best(self.measured)
 
     def estimated(self, log_constants: Vector) -> Vector:
-        return np.log(self.model.estimates_us(np.exp(log_constants).tolist()))
+        prices = self.defaults | self.named(log_constants)
+        return np.log(self.model.estimates_us(list(prices.values())))
+
+    def named(self, log_constants: Vector) -> dict[str, float]:
+        return dict(zip(self.names, np.exp(log_constants).tolist(), strict=True))
 
     def behind_the_best(self, times: Vector) -> Vector:
         lags: Vector = times - np.minimum.reduceat(times, self.starts)[self.race]
@@ -88,22 +130,25 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="put the result into the header")
     arguments = parser.parse_args()
     sweeps = [json.loads(path.read_text()) for path in arguments.sweeps]
-    races = Races(
-        sweeps[0]["resident_clusters"], [race for each in sweeps for race in each["races"]]
-    )
-    header = HEADER.read_text()
-    start = np.log([float(value) for _, _, value in CONSTANT.findall(header)])
-    fitted = fit(races, start)
-    for label, constants in [("before", start), ("after", fitted)]:
-        regrets = np.expm1(races.regrets(constants, temperature=1e-6))
-        error = np.median(np.abs(races.estimated(constants) - races.measured))
-        print(
-            f"{label}: the choice is {regrets.mean():.1%} behind the best plan on average and "
-            f"{regrets.max():.1%} at worst; the median error is {error:.1%}"
-        )
-    if arguments.write:
-        values = iter(np.exp(fitted))
-        HEADER.write_text(CONSTANT.sub(lambda match: f"{match[1]}{next(values):.3g}", header))
+    for operands in DEFINITIONS:
+        timings = [
+            race for each in sweeps for race in each["races"] if operands_of(race) == operands
+        ]
+        if not timings:
+            continue
+        prices = Prices(operands)
+        races = Races(sweeps[0]["resident_clusters"], timings, list(prices.fitted))
+        start = np.log(list(prices.fitted.values()))
+        fitted = fit(races, start)
+        for label, constants in [("before", start), ("after", fitted)]:
+            regrets = np.expm1(races.regrets(constants, temperature=1e-6))
+            error = np.median(np.abs(races.estimated(constants) - races.measured))
+            print(
+                f"{operands}, {label}: the choice is {regrets.mean():.1%} behind the best plan on "
+                f"average and {regrets.max():.1%} at worst; the median error is {error:.1%}"
+            )
+        if arguments.write:
+            prices.write(races.named(fitted))
 
 
 if __name__ == "__main__":

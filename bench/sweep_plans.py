@@ -1,21 +1,28 @@
 """Times many plans on many layers, as data for bench.fit_cost_model.
 
 python -m bench.sweep_plans build/sweep.json
+python -m bench.sweep_plans build/packed_sweep.json --packed
 """
 
 import argparse
 import itertools
 import json
 import random
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from bench import workloads
-from torch_ops import _C
+from bench.packed_contenders import SCHEMES
+from torch_ops import _C, _timing, gated_linear, linear, tuning
 from torch_ops._timing import floor_us
 from torch_ops.tuning._tuner import PlanStopwatch
+from torch_ops.tuning._weight_format import WeightFormat
 
 # Beside the listed layers: other models' projections and tensor-parallel shards.
 OTHER_SHAPES = [
@@ -24,6 +31,7 @@ OTHER_SHAPES = [
     (8192, 8192), (9216, 2304), (12288, 4096), (17920, 1536), (22016, 4096), (49152, 2048),
 ]  # fmt: skip
 M_BAND_EDGES = [0, 8, 32, 64, 100, 150, 200, 256, 600, 1500, 5000]
+PACKED_M_BAND_EDGES = [0, 8, 16, 32, 64, 128, 256, 600, 3000]
 
 
 def choose_workloads(draw: random.Random) -> dict[workloads.Shape, list[int]]:
@@ -38,30 +46,81 @@ def choose_workloads(draw: random.Random) -> dict[workloads.Shape, list[int]]:
     return chosen
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--plans", type=int, default=36, help="of the best-ranked, for each M")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    draw = random.Random(arguments.seed)
-    races = []
+def some_of(ranked: list[str], count: int, draw: random.Random) -> list[str]:
+    """The best-ranked, and some that the model thinks little of, or its blind spots would stay."""
+    doubted = ranked[count : 5 * count]
+    return [*ranked[:count], *draw.sample(doubted, min(len(doubted), count // 3))]
+
+
+def is_long(m: int, n: int, k: int) -> bool:
+    """Such products meet the power limit, which is noisy: fewer plans and more rounds."""
+    return m > 256 and floor_us(m, n, k) > 30
+
+
+def packed_race(
+    weights: list[Tensor], m: int, count: int, draw: random.Random, *, gated: bool, quantize_x: bool
+) -> dict[str, Any]:
+    n, k = weights[0].shape
+    x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
+    up = weights[1] if gated else None
+    ranked = tuning.plans(x, weights[0], up_weight=up, quantize_x=quantize_x)[:-1]
+    plans = some_of(ranked, count // (3 if is_long(m, n, k) else 1), draw)
+    draw.shuffle(plans)
+    each = 1 + gated
+
+    def call_with(plan: str) -> _timing.Call:
+        op: Callable[..., Tensor] = gated_linear if gated else linear
+        return lambda i: op(
+            x, *weights[i * each : (i + 1) * each], plan=plan, quantize_x=quantize_x
+        )
+
+    chain = min(len(weights) // each, max(2, round(500 / each / floor_us(m, n, k))))
+    us = _timing.race({plan: call_with(plan) for plan in plans}, chain, 3, _timing.l2_flusher())
+    format = astuple(WeightFormat.of(weights[0]))  # type: ignore[arg-type]
+    options = {"format": format, "gated": gated, "quantize_x": quantize_x}
+    return {"m": m, "n": n, "k": k, **options, "us": us}
+
+
+def packed_races(count: int, draw: random.Random) -> Iterator[dict[str, Any]]:
+    """Llama's layers meet every format, and the others a few. Wide layers may be gated."""
+    for n, k in tqdm([*workloads.LLAMA, *OTHER_SHAPES], unit="layer"):
+        dense = torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
+        is_llama = (n, k) in workloads.LLAMA
+        for scheme in draw.sample([*SCHEMES.values()], len(SCHEMES) if is_llama else 3):
+            gated = not is_llama and n >= 2 * k and draw.random() < 0.5
+            weights = _timing.copies_of(scheme.pack(dense), 24)
+            for low, high in itertools.pairwise(PACKED_M_BAND_EDGES):
+                m = draw.randint(low + 1, high)
+                yield packed_race(
+                    weights, m, count, draw, gated=gated, quantize_x=scheme.quantize_x
+                )
+        torch.cuda.empty_cache()
+
+
+def dense_races(most_plans: int, draw: random.Random) -> Iterator[dict[str, Any]]:
     for (n, k), sizes in tqdm(choose_workloads(draw).items(), unit="layer"):
         stopwatch = PlanStopwatch(n, k, torch.bfloat16)
         for m in sizes:
             x = stopwatch.inputs(m)
             own = [plan for plan in stopwatch.plans(x) if plan.startswith("sm90")]
-            # Long products meet the power limit, which is noisy: fewer plans and more rounds.
-            is_long = m > 256 and floor_us(m, n, k) > 30
-            count = arguments.plans // (3 if is_long else 1)
-            # Some that the model thinks little of, or its blind spots would stay.
-            doubted = own[count : 5 * count]
-            plans = ["cublaslt", *own[:count], *draw.sample(doubted, min(len(doubted), count // 3))]
+            long = is_long(m, n, k)
+            plans = ["cublaslt", *some_of(own, most_plans // (3 if long else 1), draw)]
             draw.shuffle(plans)
-            races.append(
-                {"m": m, "n": n, "k": k, "us": stopwatch.time_us(x, plans, 11 if is_long else 3)}
-            )
+            yield {"m": m, "n": n, "k": k, "us": stopwatch.time_us(x, plans, 11 if long else 3)}
         torch.cuda.empty_cache()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument(
+        "--packed", action="store_true", help="packed weights instead of dense ones"
+    )
+    parser.add_argument("--plans", type=int, default=36, help="of the best-ranked, for each M")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    sweep = packed_races if arguments.packed else dense_races
+    races = list(sweep(arguments.plans, random.Random(arguments.seed)))
     device = _C.describe_device(0)
     arguments.out.write_text(
         json.dumps({"resident_clusters": device.resident_clusters, "races": races})

@@ -11,6 +11,8 @@ class KernelRow:
     max_features: int
     max_tokens: int
     blocks_per_sm: int
+    is_packed: bool
+    quantizes_x: bool
     is_gated: bool
     has_siblings: bool
 
@@ -69,7 +71,10 @@ class TunedPlan:
 
 class CostModelFit:
     def __init__(
-        self, resident_clusters: Sequence[int], trials: Sequence[tuple[int, int, int, str]], /
+        self,
+        resident_clusters: Sequence[int],
+        trials: Sequence[tuple[int, int, int, WeightFormat | None, bool, bool, str]],
+        /,
     ) -> None: ...
     def estimates_us(self, constants: Sequence[float], /) -> list[float]: ...
 

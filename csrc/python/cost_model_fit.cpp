@@ -13,17 +13,26 @@ namespace {
 
 // A CostModel's fields, in their order.
 using Constants = std::array<double, sizeof(sm90::CostModel) / sizeof(double)>;
-using Trial = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::string>;  // M, N, K, plan
+// M, N, K, the weight's format, quantize_x, whether the layer is gated, and the plan.
+using Trial = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::optional<WeightFormat>,
+                         bool, bool, std::string>;
 
 class CostModelFit {
  public:
   CostModelFit(const decltype(DeviceDescription::resident_clusters)& resident_clusters,
                const std::vector<Trial>& trials)
       : device_{"", 90, resident_clusters[1], resident_clusters, ""} {
-    for (const auto& [m, n, k, name] : trials) {
-      const LinearProblem problem = LinearProblem::contiguous(m, n, k, DType::kBFloat16);
+    for (const auto& [m, n, k, format, quantize_x, is_gated, name] : trials) {
+      LinearProblem problem = LinearProblem::contiguous(m, n, k, DType::kBFloat16);
+      if (format) {
+        problem.weight_format = *format;
+        problem.weight = {packed::Layout{*format, n, k}.total_bytes(),
+                          MatrixLayout::kMaxAlignmentBytes};
+        problem.quantize_x = quantize_x;
+      }
+      const LinearGroup group = is_gated ? LinearGroup::gated(problem, problem.weight) : problem;
       const Sm90Plan plan = std::get<Sm90Plan>(parse_plan(name));
-      if (const char* why = sm90::lay_out(problem, device_, plan, shapes_.emplace_back())) {
+      if (const char* why = sm90::lay_out(group, device_, plan, shapes_.emplace_back())) {
         fail(name, ": ", why);
       }
     }

@@ -22,6 +22,12 @@ PYBIND11_MODULE(_C, module) {
 
   using sm90::KernelRow;
   py::class_<KernelRow>(module, "KernelRow")
+      .def_property_readonly(
+          "is_packed",
+          [](const KernelRow& row) { return row.weights.operands != sm90::Operands::kDense; })
+      .def_property_readonly(
+          "quantizes_x",
+          [](const KernelRow& row) { return row.weights.operands == sm90::Operands::kFloat8; })
       .def_property_readonly("max_features", &KernelRow::max_features)
       .def_property_readonly("max_tokens",
                              [](const KernelRow& row) { return row.budget.max_tokens; })

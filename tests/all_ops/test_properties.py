@@ -1,7 +1,7 @@
 """Every tensor op against float64, over shapes, dtypes, strides, offsets and options.
 
 The cases follow from --seed and from the test files that are collected, since Hypothesis borrows
-constants from imported modules. With --long there are 26,000 on the GPU.
+constants from imported modules. With --long there are 28,400 on the GPU.
 """
 
 import collections
@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 import torch_ops
 from tests.support.guarded import Operands
 from tests.support.oracle import ACTIVATIONS
+from tests.support.packed import VARIANTS, exact_weight
 from torch_ops import cuda, sparse, tuning
 
 SHARDS = 8  # For pytest-xdist to spread.
@@ -84,7 +85,9 @@ def draw_mode(operands, x, weight, *arguments, **options):
     draw = operands.data.draw
     choice, index, unlisted = draw(st.integers(0, 3)), draw(st.integers(0, 999)), draw(ANY_PLAN)
     mode = {"batch_invariant": draw_invariance(draw, x)}
-    if x.is_cuda and x.shape[-1] >= 4200 and choice != 3 and not mode["batch_invariant"]:
+    is_dense = not isinstance(weight, torch_ops.PackedWeight)
+    is_long = x.is_cuda and x.shape[-1] >= 4200
+    if is_dense and is_long and choice != 3 and not mode["batch_invariant"]:
         listed = tuning.plans(x, weight, *arguments, **options)
         plans = [plan for plan in listed if plan.startswith("cublaslt")] or ["cublaslt"]
         return mode | {"plan": plans[index % len(plans)]}
@@ -164,6 +167,35 @@ def linear(draw, operands):
     operands.assert_right(
         settle(operands, written, returned), exact, magnitude, out_dtype, is_smooth=is_smooth
     )
+
+
+@checked(2400)
+def packed_linear(draw, operands):
+    (shape, n), dtype = draw_layer(draw), draw(FLOATS)
+    variant = draw(st.sampled_from([each for each in VARIANTS if each.takes(dtype)]))
+    shape, n = (*shape[:-1], max(shape[-1], 1)), max(n, 1)
+    operands.terms = shape[-1]
+    out_dtype = torch.float32 if dtype.itemsize == 2 and draw(st.booleans()) else dtype
+    activation = draw(st.sampled_from([None, "relu"]))
+    operands.declare("x", shape, dtype)
+    if draw(st.booleans()):
+        operands.declare("bias", (n,), dtype)
+    written = draw_destination(draw, operands, "residual", (*shape[:-1], n), out_dtype)
+    operands.place()
+    torch.manual_seed(operands.random.initial_seed())
+    weight, value = exact_weight(variant, n, shape[-1], dtype=dtype, device=operands.device)
+    arguments = operands["x"], weight, operands["bias"]
+    options = {"activation": activation, "residual": operands["residual"], "out_dtype": out_dtype}
+    mode = draw_mode(operands, *arguments, **options)
+    returned = operands.run(
+        lambda: torch_ops.linear(*arguments, **options, **mode, out=operands[written]),
+        new_bytes((*shape[:-1], n), out_dtype, written),
+    )
+
+    (x, bias, residual), value = map(operands.exact, ("x", "bias", "residual")), value.cpu()
+    exact = ACTIVATIONS[activation](x @ value.T + bias) + residual
+    magnitude = x.abs() @ value.abs().T + abs(bias) + abs(residual)
+    operands.assert_right(settle(operands, written, returned), exact, magnitude, out_dtype)
 
 
 @checked(2400)

@@ -7,7 +7,7 @@ The tensors have no padding around them, so that memcheck sees any access beyond
 import pytest
 import torch
 
-from tests.gemm.test_linear_plans import epilogues, name
+from tests.gemm.test_linear_plans import DENSE_ROWS, epilogues, name
 from tests.support.oracle import (
     assert_equal,
     assert_gated_exact,
@@ -15,6 +15,7 @@ from tests.support.oracle import (
     rounded_once,
     ternary,
 )
+from tests.support.packed import FEW, ROW_CASES, assert_row_exact, exact_weight, exact_x
 from tests.support.sparse_oracle import assert_product_exact, dense, load, popular_pattern
 from torch_ops import _C, cuda, dot, linear, saxpy, scale_, sparse, tuning
 
@@ -40,7 +41,7 @@ def stops(rows, tokens):
 
 
 @pytest.mark.parametrize("stop", stops(64, 32))
-@pytest.mark.parametrize("index", range(len(_C.KERNELS)))
+@pytest.mark.parametrize("index", DENSE_ROWS)
 def test_stop(index, stop):
     row = _C.KERNELS[index]
     m, n, k, plan = stops(row.max_features, row.max_tokens)[stop]
@@ -55,6 +56,27 @@ def test_stop(index, stop):
         for options in epilogues(m, n, dtype):
             expected = rounded_once(x, weight, **options)
             assert_equal(linear(x, weight, plan=plan, **options), expected)
+
+
+# The decoders' addresses do not depend on the dtype.
+@pytest.mark.parametrize(
+    ("index", "variant"), [case[:2] for case in ROW_CASES if case[2] == torch.bfloat16], ids=str
+)
+def test_packed_stops(index, variant):
+    row = _C.KERNELS[index]
+    rows, tokens = row.max_features, row.max_tokens
+    plans = [name(rows, tokens, 128, "2x1"), name(rows - 16, tokens - 16, 128, split=3)]
+    if rows == 128 and tokens == 64:
+        plans.append(name(64, 8, 256, split=2))  # Two consumers share K.
+    assert_row_exact(row, variant, torch.bfloat16, [3, tokens + 5], rows + 3, 576, plans)
+    assert_row_exact(row, variant, torch.bfloat16, [tokens + 5], 67 * rows, 131, plans[:1])
+
+
+@pytest.mark.parametrize("variant", FEW, ids=str)
+def test_unpacking(variant):
+    weight, value = exact_weight(variant, 37, 2200, device="cuda")
+    x = exact_x(3, 2200, device="cuda")
+    assert_equal(linear(x, weight, plan="unpack"), rounded_once(x, value))
 
 
 @pytest.mark.parametrize(

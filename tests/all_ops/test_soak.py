@@ -12,7 +12,7 @@ import torch
 
 from tests.support.oracle import assert_exact, ternary
 from tests.support.sparse_oracle import load
-from torch_ops import cuda, dot, gated_linear, gemm, jit, linear, linear_multi, saxpy, sparse
+from torch_ops import cuda, dot, gated_linear, gemm, jit, linear, linear_multi, pack, saxpy, sparse
 
 THREADS = 8
 CALLS_A_GRAPH = 60
@@ -35,7 +35,11 @@ def make_jobs():
     floats, vector = draw(3, 64, 2048).float(), draw(500_000).float()
     a = load("power law", torch.float32, "cuda")[0].prepare(transpose=True)
     split_k = "sm90_64x16x128_cluster1x1_split4_full"
+    lossless, fp8, int4 = (pack(weight, format) for format in ("lossless", "fp8", "int4"))
     return [
+        lambda: linear(x[:5], lossless, bias),
+        lambda: linear(x, fp8, quantize_x=True),
+        lambda: gated_linear(x[:24], int4, int4),
         lambda: linear(x[:8], weight),
         lambda: linear(x, weight, bias, activation="gelu"),
         lambda: linear(x[:13], weight, plan=split_k),

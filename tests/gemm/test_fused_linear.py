@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.gemm.test_linear_plans import name
+from tests.gemm.test_linear_plans import DENSE_ROWS, name
 from tests.support.oracle import (
     ACTIVATIONS,
     assert_equal,
@@ -19,7 +19,7 @@ from tests.support.oracle import (
 )
 from torch_ops import _C, gated_linear, linear, linear_multi, tuning
 
-ROWS = [index for index, row in enumerate(_C.KERNELS) if row.is_gated or row.has_siblings]
+ROWS = [index for index, row in DENSE_ROWS.items() if row.is_gated or row.has_siblings]
 hopper = pytest.mark.hopper
 
 
@@ -199,7 +199,7 @@ def test_a_fused_tile_runs_on_its_row_of_the_table(index):
     x, plan = ternary(512, 64), name(row.max_features, row.max_tokens)
     fused, weights = (gated_linear, (x, x)) if row.is_gated else (linear_multi, ([x, x],))
     [kernel] = launched_kernels(lambda: fused(x, *weights, plan=plan))
-    assert f"__nv_bfloat16, {index}>" in kernel
+    assert f"__nv_bfloat16, {index}," in kernel
 
 
 @pytest.mark.gpu

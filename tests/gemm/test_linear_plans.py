@@ -19,7 +19,8 @@ from torch_ops import _C, linear, tuning
 
 pytestmark = pytest.mark.hopper
 
-ROWS = [index for index, row in enumerate(_C.KERNELS) if not (row.is_gated or row.has_siblings)]
+DENSE_ROWS = {index: row for index, row in enumerate(_C.KERNELS) if not row.is_packed}
+ROWS = [index for index, row in DENSE_ROWS.items() if not (row.is_gated or row.has_siblings)]
 
 
 def name(rows, tokens, stage_k=64, cluster="1x1", split=1, share="full"):
@@ -116,7 +117,7 @@ def test_a_tile_runs_on_its_row_of_the_table(index):
     x, plan = ternary(512, 64), name(row.max_features, row.max_tokens)
     [kernel] = launched_kernels(lambda: linear(x, x, plan=plan))
     assert "linear_kernel" in kernel
-    assert f"__nv_bfloat16, {index}>" in kernel
+    assert f"__nv_bfloat16, {index}," in kernel
 
 
 @pytest.mark.parametrize("m", [1, 32, 200])

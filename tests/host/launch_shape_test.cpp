@@ -14,10 +14,20 @@
 namespace torch_ops::sm90 {
 namespace {
 
+constexpr std::array kFormats{
+    WeightFormat{WeightEncoding::kLossless},
+    WeightFormat{WeightEncoding::kFloat8},
+    WeightFormat{WeightEncoding::kFloat8, GroupScale::kFloat32, false, 256},
+    WeightFormat{WeightEncoding::kInt8, GroupScale::kFloat32, true, 32},
+    WeightFormat{WeightEncoding::kInt4, GroupScale::kBFloat16, false, 128},
+    WeightFormat{WeightEncoding::kInt4, GroupScale::kBFloat16, true, WeightFormat::kWholeRow},
+    WeightFormat{WeightEncoding::kMxFloat4, GroupScale::kExponent, false, 32},
+};
+
 using Check = std::function<void(const LinearGroup&, const Sm90Plan&, const LaunchShape&)>;
 
 // Single, gated and sibling layers take turns.
-void for_each_shape(int problems, const Check& check) {
+void for_each_shape(int problems, const Check& check, bool are_packed = false) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): failures must repeat.
   const auto size = [&](int most_bits) {
     const auto bits = 1 + random() % most_bits;
@@ -28,7 +38,14 @@ void for_each_shape(int problems, const Check& check) {
     const std::int64_t m = size(12);
     const std::int64_t k = size(14);
     std::vector<LinearProblem> layers(i % 3 == 2 ? 2 + random() % (kMaxLayers - 1) : 1);
-    for (auto& layer : layers) layer = LinearProblem::contiguous(m, size(15), k, DType::kFloat16);
+    const WeightFormat format = are_packed ? kFormats[random() % kFormats.size()] : WeightFormat{};
+    for (auto& layer : layers) {
+      layer = LinearProblem::contiguous(m, size(15), k, DType::kBFloat16);
+      if (!are_packed) continue;
+      layer.weight_format = format;
+      layer.weight = {packed::Layout{format, layer.n, k}.total_bytes(), 256};
+      layer.quantize_x = format.encoding == WeightEncoding::kFloat8 && i % 5 < 3;
+    }
     const LinearGroup group = i % 3 == 1 ? LinearGroup::gated(layers[0], layers[0].weight)
                                          : LinearGroup::siblings(layers);
     const std::vector<RankedPlan> ranked = rank_sm90_plans(group, device);
@@ -116,6 +133,41 @@ TEST(StorageLayout, HoldsEverythingWithinTheBudget) {
       EXPECT_LE(partials.offset + fragments * sizeof(PartialFragment), barriers_offset);
     }
   });
+}
+
+TEST(StorageLayout, HoldsAllThatIsReadOfPackedWeights) {
+  const auto check = [](const LinearGroup& group, const Sm90Plan& plan, const LaunchShape& shape) {
+    const RingLayout& ring = shape.storage.ring;
+    const TileGrid& grid = shape.grid;
+    const KernelRow& kernel = kKernels.at(shape.kernel);
+    const LinearProblem& layer = group.first();
+    const Operands operands = layer.quantize_x ? Operands::kFloat8 : Operands::kDecoded;
+    ASSERT_EQ(kernel.weights.operands, operands);
+    EXPECT_LE(shape.storage.total_bytes(), plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes);
+    EXPECT_EQ(ring.stage_bytes % kSwizzleAlignmentBytes, 0);
+    EXPECT_TRUE(ring.consumers_along_k == 1 || grid.cluster.split_k > 1);
+
+    const packed::Layout weight{layer.weight_format, layer.n, layer.k};
+    const auto stage = PackedStageLayout::of(weight, operands, grid.tile, ring.k_tiles_per_stage);
+    const int weights_end = stage.offset + kernel.weights_per_tile() * stage.weight_bytes;
+    EXPECT_LE(weights_end + stage.token_scales_bytes, ring.stage_bytes);
+    const int room = shape.storage.barriers_offset - (ring.stages - 1) * ring.stage_bytes;
+    const int extra_tokens = kernel.widths.for_tokens(grid.tile.tokens) - grid.tile.tokens;
+    EXPECT_LE(stage.offset + extra_tokens * kSwizzleRowBytes, room);
+    if (layer.quantize_x) {
+      const int extra_features = kernel.max_features() - grid.tile.features;
+      EXPECT_LE(weights_end + extra_features * packed::kTileColumns, room);
+    }
+
+    if (!weight.format.has_groups()) return;
+    const std::int64_t depth = k_tile_depth(operands);
+    for (int first = 0; first < std::min(grid.k_tiles, 9); ++first) {
+      const std::int64_t end = std::min((first + ring.k_tiles_per_stage) * depth, layer.k);
+      const int size = weight.format.group_size;
+      EXPECT_LT((end - 1) / size - first * depth / size, stage.groups);
+    }
+  };
+  for_each_shape(300, check, /*are_packed=*/true);
 }
 
 TEST(LaunchShape, RefusesMalformedPlans) {

@@ -272,18 +272,19 @@ def test_a_lossless_weight_beyond_float16s_range(device):
     assert_equal(result, value.t().float())
 
 
-def quantized(x):
-    wide = x.detach().float().cpu()
-    scales = wide.abs().amax(-1, keepdim=True) / 448
-    scales[scales == 0] = 1
-    return ((wide / scales).to(torch.float8_e4m3fn).double() * scales).to(x.device)
+def quantized(x, block=128):
+    blocks = x.detach().float().cpu().unflatten(-1, (-1, min(block, x.shape[-1])))
+    scales = (blocks.abs().amax(-1, keepdim=True) / 448).clamp(min=2**-126)
+    codes = (blocks * (1 / scales)).to(torch.float8_e4m3fn)
+    return (codes.double() * scales).flatten(-2).to(x.device)
 
 
-def test_quantize_x_multiplies_by_the_rounded_rows(device, dtype):
-    weight, format, value = exact(FP8, 24, 256, device, dtype)
+@pytest.mark.parametrize(("variant", "block"), [("fp8-row", 256), ("fp8-block", 128)])
+def test_quantize_x_multiplies_by_the_rounded_rows_or_blocks(device, dtype, variant, block):
+    weight, format, value = exact(BY_NAME[variant], 24, 256, device, dtype)
     x = torch.randn(4, 256, device=device) * torch.tensor([[1], [0], [1e-3], [3]], device=device)
     x = x.to(dtype).requires_grad_()
-    expected = in_float64(quantized(x), value)
+    expected = in_float64(quantized(x, block), value)
     close = functools.partial(torch.testing.assert_close, rtol=1e-3, atol=0.3)
     result = ops.packed_linear(x, weight, format, out_dtype=torch.float32, quantize_x=True)
     close(result, expected.float())

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from torch_ops import PackedWeight, pack
+from tests.support.oracle import assert_equal, gated_in_float64, poison, rounded_once, ternary
+from torch_ops import _C, PackedWeight, gated_linear, linear, linear_multi, pack
 from torch_ops.packing import _lossless
 from torch_ops.packing._contents import Contents
 from torch_ops.packing._scheme import Scheme
@@ -55,6 +56,20 @@ LOSSY = VARIANTS[1:]
 BY_NAME = {variant.name: variant for variant in VARIANTS}
 # For tests in which only the kind of storage matters.
 FEW = [BY_NAME[name] for name in ("lossless", "fp8-block", "int8-row", "int4-64-zeros", "mxfp4")]
+FLOAT8 = [BY_NAME["fp8-row"], BY_NAME["fp8-block"]]
+# One for each decoder of the Hopper kernel, with groups of every size between them.
+DECODERS = [
+    *(BY_NAME["lossless"], *FLOAT8, BY_NAME["int8-row"], BY_NAME["int8-32-zeros"]),
+    *(BY_NAME[f"int4-{name}"] for name in ("128", "64-zeros", "row-zeros", "64-wide")),
+    BY_NAME["mxfp4"],
+]
+ROW_CASES = [
+    (index, variant, dtype)
+    for index, row in enumerate(_C.KERNELS)
+    for variant in (FLOAT8 if row.quantizes_x else DECODERS)
+    for dtype in (torch.float16, torch.bfloat16)
+    if row.is_packed and variant.takes(dtype)
+]
 
 
 def in_12_bits(weight):
@@ -126,3 +141,37 @@ def exact_weight(variant, *shape, dtype=torch.bfloat16, device="cpu"):
         variant.format, *codes, dtype=made_for, group_size=variant.group_size
     )
     return weight.to(dtype), value_of_codes(variant.format, *codes, variant.group_size)
+
+
+def exact_x(m, k, dtype=torch.bfloat16, device="cpu"):
+    """Ternary times 7/8 or 7/4, for each 128 columns of a row: quantize_x rounds none of it."""
+    doubled = torch.randint(1, 3, (m, -(-k // 128)), device=device).repeat_interleave(128, dim=1)
+    return ternary(m, k, dtype=dtype, device=device) * (doubled[:, :k] * 0.875).to(dtype)
+
+
+def row_call(row, x, weights, plan, bias=None):
+    """The results of the op that reaches this row of the table, for two weights."""
+    options = {"plan": plan, "quantize_x": row.quantizes_x}
+    if row.is_gated:
+        return [gated_linear(x, *weights, activation="relu", **options)]
+    if row.has_siblings:
+        return linear_multi(x, weights, [None, bias], **options)
+    return [linear(x, weights[1], bias, **options)]
+
+
+def assert_row_exact(row, variant, dtype, batch_sizes, n, k, plans):
+    rows = (n if row.is_gated else 24, n)
+    layers = [exact_weight(variant, each, k, dtype=dtype, device="cuda") for each in rows]
+    (weights, values), bias = zip(*layers, strict=True), ternary(n, dtype=dtype)
+    for m in batch_sizes:
+        x = exact_x(m, k, dtype, "cuda")
+        expected = [rounded_once(x, values[0]), rounded_once(x, values[1], bias)]
+        if row.is_gated:
+            expected = [gated_in_float64(x, *values, "relu").float().to(dtype)]
+        elif not row.has_siblings:
+            del expected[0]
+        for plan in plans:
+            poison(expected)
+            for result, right in zip(row_call(row, x, weights, plan, bias), expected, strict=True):
+                if not torch.equal(result, right):
+                    assert_equal(result, right, f"{plan} at {m}, {n}, {k}")

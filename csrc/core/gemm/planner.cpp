@@ -128,13 +128,15 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
 std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDescription& device) {
   std::vector<RankedPlan> ranked;
   if (sm90::obstacle(group, device) != nullptr) return ranked;
+  const auto& costs = sm90::CostModel::of(sm90::operands_of(group));
   for_each_candidate(group, device, [&](const Sm90Plan& plan) {
     sm90::LaunchShape shape{};
     if (sm90::lay_out(group, device, plan, shape) != nullptr) return;
     const bool shorter_stage_holds_all =
-        shape.storage.ring.k_tiles_per_stage * sm90::k_tile_depth(sm90::operands_of(group)) <= plan.stage_k / 2;
+        shape.storage.ring.k_tiles_per_stage * sm90::k_tile_depth(sm90::operands_of(group)) <=
+        plan.stage_k / 2;
     if (shorter_stage_holds_all) return;
-    ranked.push_back({plan, sm90::CostModel{}.estimate_us(device, shape)});
+    ranked.push_back({plan, costs.estimate_us(device, shape)});
   });
   std::ranges::sort(ranked, {}, &RankedPlan::estimate_us);
   return ranked;

@@ -13,8 +13,8 @@ bool resembles_measurement(const LinearProblem& problem, const Plan& plan) {
   const auto alike = [](const MatrixLayout& a, const MatrixLayout& b) {
     return !a.transposed && a.has_aligned_rows() == b.has_aligned_rows();
   };
-  return !problem.quantize_x && alike(problem.x, measured.x) && alike(problem.weight, measured.weight) &&
-         alike(problem.out, measured.out) &&
+  return !problem.quantize_x && alike(problem.x, measured.x) &&
+         alike(problem.weight, measured.weight) && alike(problem.out, measured.out) &&
          (std::holds_alternative<Sm90Plan>(plan) ||
           (problem.activation == Activation::kNone && problem.out_dtype == problem.dtype));
 }

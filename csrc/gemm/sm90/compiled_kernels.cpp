@@ -14,7 +14,8 @@ static_assert(kBuiltRows == 0 || kBuiltRows == kKernels.size());
 
 template <int... kRow>
 constexpr auto list_kernels(std::integer_sequence<int, kRow...> /*rows*/) {
-  return std::array<CompiledKernel (*)(DType, WeightEncoding), sizeof...(kRow)>{&compiled_kernel<kRow>...};
+  return std::array<CompiledKernel (*)(DType, WeightEncoding), sizeof...(kRow)>{
+      &compiled_kernel<kRow>...};
 }
 
 constexpr auto kCompiled = list_kernels(std::make_integer_sequence<int, kBuiltRows>{});

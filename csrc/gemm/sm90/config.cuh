@@ -2,6 +2,7 @@
 #pragma once
 
 #include "torch_ops/core/gemm/sm90/kernel_table.h"
+#include "torch_ops/core/gemm/sm90/storage_layout.h"
 #include "torch_ops/core/gemm/sm90/tile_grid.h"
 #include "torch_ops/device/execution.cuh"
 #include "torch_ops/device/shared_memory.cuh"
@@ -39,8 +40,8 @@ struct Config {
   }
 
   static constexpr bool kCanShareK = kKernels[kRow].can_share_k();
-  static __device__ __forceinline__ int consumers_along_k(const TileGrid& grid) {
-    return kCanShareK ? grid.consumers_along_k : 1;
+  static __device__ __forceinline__ int consumers_along_k(const StorageLayout& layout) {
+    return kCanShareK ? layout.ring.consumers_along_k : 1;
   }
 
   // The part of the output that it holds.

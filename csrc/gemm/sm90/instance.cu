@@ -36,8 +36,9 @@ CompiledKernel assemble(DType dtype) {
 template <int kRow, std::size_t kIndex = 0>
 CompiledKernel assemble_packed(DType dtype, WeightEncoding encoding) {
   if constexpr (kIndex < kPackedEncodings.size()) {
-    return encoding == kPackedEncodings[kIndex] ? assemble<kRow, kPackedEncodings[kIndex]>(dtype)
-                                                : assemble_packed<kRow, kIndex + 1>(dtype, encoding);
+    return encoding == kPackedEncodings[kIndex]
+               ? assemble<kRow, kPackedEncodings[kIndex]>(dtype)
+               : assemble_packed<kRow, kIndex + 1>(dtype, encoding);
   }
   throw Error("the Hopper kernel is not compiled for this weight format");
 }

@@ -33,7 +33,9 @@ struct KernelParams {
   typename Epilogue::Maps epilogue_maps;
 
   static KernelParams of(Launch& launch) {
-    KernelParams params{launch.shape.grid, launch.shape.storage, {launch.evicts_x_first(), launch.shape.loads_x_by_stage},
+    KernelParams params{launch.shape.grid,
+                        launch.shape.storage,
+                        {launch.evicts_x_first(), launch.shape.loads_x_by_stage},
                         Scheduler::describe(launch)};
     Epilogue::describe(launch, params.epilogue, params.epilogue_maps);
     WeightPath::describe(launch, params.weights, params.weight_maps);
@@ -53,11 +55,12 @@ __device__ __forceinline__ void produce_x(const Block& block, const OperandMaps&
       tile.first_token = warp_uniform(tile.first_token);
       tile.tokens = warp_uniform(tile.tokens);
       const CUtensorMap& map = maps.choose(tile.tokens < block.grid.tile.tokens);
-      if (Config::kOperands != Operands::kDense && params.by_stage) {
+      if (code_bits(Config::kEncoding) == 4 && params.by_stage) {
         const RingLayout& ring = block.storage.layout().ring;
-        producer.load_tile_by_stages(ring.k_tiles_per_stage * ring.k_tile_bytes, [&](SharedAddress stage, int k, auto copy) {
-          copy(stage, map, int3{0, tile.first_token, k});
-        });
+        producer.load_tile_by_stages(ring.k_tiles_per_stage * ring.k_tile_bytes,
+                                     [&](SharedAddress stage, int k, auto copy) {
+                                       copy(stage, map, int3{0, tile.first_token, k});
+                                     });
       } else {
         producer.load_tile(tile.tokens * kSwizzleRowBytes, [&](KTile k_tile, int k, auto copy) {
           copy(k_tile.x(), map, k * kTileK, tile.first_token);

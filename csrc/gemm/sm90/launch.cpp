@@ -47,7 +47,8 @@ runtime::TmaMatrix Launch::x_operand() {
 OperandMaps Launch::map_x() {
   const runtime::TmaBox box{shape.grid.tile.tokens, kTileK};
   if (!shape.loads_x_by_stage) return OperandMaps::of(x_operand(), box);
-  const CUtensorMap map = runtime::tensor_map(x_operand(), box, shape.storage.ring.k_tiles_per_stage, kSwizzleRowBytes);
+  const CUtensorMap map =
+      runtime::tensor_map(x_operand(), box, shape.storage.ring.k_tiles_per_stage, kSwizzleRowBytes);
   return {map, map};
 }
 
@@ -67,7 +68,10 @@ bool Launch::evicts_x_first() const {
 // About what DRAM delivers between one kernel's last load and the next one's first. More than that
 // only delays the loads proper.
 int Launch::prefetched_k_tiles() const {
-  constexpr int kBytesPerSm = 44 * 1024;
+  // Decoding makes that gap longer. But 4-bit codes are decoded no faster than they arrive, so
+  // there a head start is of no use.
+  const int bits = code_bits(group.first().weight_format.encoding);
+  const int bytes_per_sm = (bits == 16 || bits == 4 ? 44 : 72) * 1024;
   constexpr int kMostBytesPerBlock = 128 * 1024;
   const TileGrid& grid = shape.grid;
   const int clusters =
@@ -76,8 +80,9 @@ int Launch::prefetched_k_tiles() const {
   // The gated decode kernel prefetches that much of each weight, which is 1% faster.
   const KernelRow& kernel = kKernels[shape.kernel];
   const int shares = kernel.budget.max_tokens <= 32 ? kernel.weights_per_tile() : 1;
-  const int bytes = std::min(shares * kBytesPerSm * device.sm_count / blocks, kMostBytesPerBlock);
-  return ceil_div(bytes, kernel.weights_per_tile() * grid.tile.features * static_cast<int>(shape.feature_bytes));
+  const int bytes = std::min(shares * bytes_per_sm * device.sm_count / blocks, kMostBytesPerBlock);
+  return ceil_div(bytes, kernel.weights_per_tile() * grid.tile.features *
+                             static_cast<int>(shape.feature_bytes));
 }
 
 void Launch::run(const void* kernel, void* params) const {

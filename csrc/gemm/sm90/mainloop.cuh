@@ -62,7 +62,9 @@ class Mainloop {
 
   template <int kTokens>
   __device__ __forceinline__ void multiply_at_width(auto& multiplier, Accumulators& sums) {
-    if constexpr (requires { multiplier.template issue_k_tile<kTokens>(sums, storage_.stage(0), 0); }) {
+    if constexpr (requires {
+                    multiplier.template issue_k_tile<kTokens>(sums, storage_.stage(0), 0);
+                  }) {
       issue_k_tiles<kTokens>(multiplier, sums);
     } else {
       complete_stages<kTokens>(multiplier, sums);
@@ -128,7 +130,9 @@ class Mainloop {
   }
 
   // The previous tile's output may lie there, where the TMA store before the latest one reads it.
-  static __device__ __forceinline__ void wait_for_borrowed_stage() { tma::wait_for_store_reads<1>(); }
+  static __device__ __forceinline__ void wait_for_borrowed_stage() {
+    tma::wait_for_store_reads<1>();
+  }
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpThreads; }
 

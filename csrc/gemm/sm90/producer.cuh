@@ -80,12 +80,14 @@ class TmaProducer : public Producer {
     });
   }
 
-  // The same where load(stage, its first k-tile, copy) loads a whole stage. Peers take turns by the stage.
+  // The same where load(stage, its first k-tile, copy) loads a whole stage. Peers take turns by the
+  // stage.
   template <class Load>
   __device__ __forceinline__ void load_tile_by_stages(int stage_bytes, Load load) {
     for_each_stage([&](KRange range) {
       fill_stage(range, stage_bytes, [&](auto copy) {
-        if (stage_bytes > 0 && (!kMulticast || slot() % 2 == turn_)) load(stage().start(), range.first, copy);
+        if (stage_bytes > 0 && (!kMulticast || slot() % 2 == turn_))
+          load(stage().start(), range.first, copy);
       });
     });
   }

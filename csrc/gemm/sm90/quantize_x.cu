@@ -112,7 +112,8 @@ __device__ __forceinline__ void store(const Job& job, int index, const Chunk& ch
   if (index >= quantized.row_bytes / kChunkColumns) return;
   char* row = job.to + quantized.codes_offset + blockIdx.x * quantized.row_bytes;
   reinterpret_cast<uint4*>(row)[index] = {words[0], words[1], words[2], words[3]};
-  if (const int block = index / kBlockChunks; index % kBlockChunks == 0 && block < quantized.blocks) {
+  if (const int block = index / kBlockChunks;
+      index % kBlockChunks == 0 && block < quantized.blocks) {
     reinterpret_cast<float*>(job.to)[block * quantized.scale_stride + blockIdx.x] = scale;
   }
 }
@@ -143,7 +144,9 @@ __global__ __launch_bounds__(kMostThreads) void quantize_x_kernel(const Job job)
     for_each_other_chunk(include);
     largest = largest_in_block(largest);
   }
-  const auto write = [&](int index, const Chunk& chunk) { store<Element>(job, index, chunk, largest); };
+  const auto write = [&](int index, const Chunk& chunk) {
+    store<Element>(job, index, chunk, largest);
+  };
 #pragma unroll
   for (int i = 0; i < kHeldChunks; ++i) write(i * threads + threadIdx.x, held[i]);
   for_each_other_chunk(write);

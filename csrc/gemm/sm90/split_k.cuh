@@ -28,8 +28,8 @@ __device__ __forceinline__ WorkTile reduce_across_splits(const Block& block, int
   const int fragments = ceil_div(tile.tokens, kFragmentTokens);
   const int share = block.storage.layout().partials.fragments;
   // A second consumer of the same features is as many senders again, and receives nothing.
-  const int senders = shape.split_k * Config::consumers_along_k(block.grid);
-  const int receiver = Config::consumers_along_k(block.grid) > 1 ? 0 : consumer;
+  const int senders = shape.split_k * Config::consumers_along_k(block.storage.layout());
+  const int receiver = Config::consumers_along_k(block.storage.layout()) > 1 ? 0 : consumer;
 
   // This thread's four sums, in an array of [MMA tile][sender][fragment].
   const auto partial = [&](int mma, int sender, int fragment) {
@@ -62,7 +62,8 @@ __device__ __forceinline__ WorkTile reduce_across_splits(const Block& block, int
       if (owner == cluster::rank() && receiver == consumer) {  // This very thread reads it back.
         *place = {four[0], four[1], four[2], four[3]};
       } else {
-        cluster::send(cluster::in_block(place.address, owner), four, cluster::in_block(barrier, owner));
+        cluster::send(cluster::in_block(place.address, owner), four,
+                      cluster::in_block(barrier, owner));
       }
       if (++position == share) {
         position = 0;

@@ -40,15 +40,18 @@ struct ElementPair {
     return {(kIsHalf ? (exponent + 15U) << 10 : (exponent + 127U) << 7) * 0x10001U};
   }
 
-  // The low (0) or the high (1) half, in both. It becomes a modifier of the instruction that uses it.
+  // The low (0) or the high (1) half, in both. It becomes a modifier of the instruction that uses
+  // it.
   __device__ __forceinline__ ElementPair broadcast(int half) const {
     ElementPair both;
     if (half == 0) {
       asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }"
-          : "=r"(both.bits) : "r"(bits));
+          : "=r"(both.bits)
+          : "r"(bits));
     } else {
       asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }"
-          : "=r"(both.bits) : "r"(bits));
+          : "=r"(both.bits)
+          : "r"(bits));
     }
     return both;
   }

@@ -55,8 +55,8 @@ struct Instruction;
 
 // Uses the first kWidth / 2 registers of `d`, and overwrites them unless `accumulate`.
 template <class Element, int kWidth, int kRegisters, int kRowBytes>
-__device__ __forceinline__ void multiply(float (&d)[kRegisters], SwizzledOperand<kRowBytes> a, Descriptor b,
-                                         bool accumulate) {
+__device__ __forceinline__ void multiply(float (&d)[kRegisters], SwizzledOperand<kRowBytes> a,
+                                         Descriptor b, bool accumulate) {
   static_assert(kWidth / 2 <= kRegisters);
   Instruction<Element, kWidth>::issue(d, a.bits(), b.bits(), accumulate);
 }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "torch_ops/core/gemm/sm90/packed_costs.h"
+
 namespace torch_ops::sm90 {
 namespace {
 
@@ -21,6 +23,21 @@ double soft_max(double norm, std::initializer_list<double> times) {
     if (time > 0.4 * longest) sum += std::pow(time / longest, norm);
   }
   return longest * std::pow(sum, 1 / norm);
+}
+
+// Of the mainloop for bfloat16, for one strip and k-tile, as the disassembly has them.
+double decoding_instructions(const WeightFormat& format) {
+  if (format.group_scale == GroupScale::kFloat32) return 128;
+  switch (format.encoding) {
+    case WeightEncoding::kFloat8:
+      return 82;
+    case WeightEncoding::kMxFloat4:
+      return 87;
+    case WeightEncoding::kInt4:
+      return format.has_zero_points ? 84 : 62;
+    default:
+      return 56;
+  }
 }
 
 // Amounts are those of one block for one tile, unless they say otherwise.
@@ -66,7 +83,7 @@ class Estimate {
             : (fills_ * model_.load_latency_us + model_.slot_use * compute_us()) / stages;
     const double idle_share = std::max(0.0, 1 - blocks / sm_count_);
     const double mainloop_us =
-        soft_max(model_.norm, {load * tensor_us(), issue_us(), latency_us, load * copier_us,
+        soft_max(model_.norm, {consumers_us(load), issue_us(), latency_us, load * copier_us,
                                load * (weight_mb_ + x_mb_) * model_.sm_us_per_mb,
                                tpc_load * issued_mb * model_.tpc_us_per_mb,
                                blocks * l2_mb_ * model_.l2_us_per_mb,
@@ -74,16 +91,48 @@ class Estimate {
     return mainloop_us + split_k_us() + store_us() + (doubled ? model_.doubling_us : 0);
   }
 
-  [[nodiscard]] double tensor_us() const {
-    const double width = std::max(tokens_, tokens_ / 2 + model_.tensor_floor_tokens);
-    return k_tiles_ * mma_tiles_ * width * model_.tensor_us_per_token;
+  // With `load` blocks on the SM.
+  [[nodiscard]] double consumers_us(double load) const {
+    if (!is_packed_) {
+      const double width = std::max(tokens_, tokens_ / 2 + model_.tensor_floor_tokens);
+      return load * k_tiles_ * mma_tiles_ * width * model_.tensor_us_per_token;
+    }
+    const double escapes =
+        shape_.format.encoding == WeightEncoding::kLossless ? model_.escape_instructions : 0;
+    const double instructions = decoding_instructions(shape_.format);
+    const double scaled = width_ * (shape_.format.has_groups() ? 1 + model_.block_scaling : 1);
+    const double strips = load * k_tiles_ * mma_tiles_;
+    const double tensor_us = strips * width_ * model_.tensor_us_per_token;
+    const double scheduler_us = strips * (instructions * model_.scheduler_us_per_instruction +
+                                          scaled * model_.scheduler_us_per_token);
+    const double k_tile_us =
+        budget_.mma_tiles * ((instructions + escapes) * model_.warp_us_per_instruction +
+                             scaled * model_.warp_us_per_token) +
+        (width_ > kFragmentTokens ? model_.warp_us_per_wgmma_wait : 0);
+    const int turns =
+        ceil_div(shape_.storage.ring.k_tiles_per_stage, shape_.storage.ring.consumers_along_k);
+    const double warp_us = k_tiles_ / shape_.storage.ring.k_tiles_per_stage * turns * k_tile_us +
+                           fills_ * model_.warp_us_per_stage;
+    const double norm = model_.consumer_norm;
+    return std::pow(std::pow(std::max(tensor_us, scheduler_us), norm) + std::pow(warp_us, norm),
+                    1 / norm);
   }
 
   [[nodiscard]] double issue_us() const {
-    return k_tiles_ * model_.issue_us_per_box + fills_ * model_.issue_us_per_stage;
+    const double boxes = shape_.loads_x_by_stage ? fills_ : k_tiles_;
+    return boxes * model_.issue_us_per_box + fills_ * model_.issue_us_per_stage;
   }
 
-  [[nodiscard]] double compute_us() const { return std::max(tensor_us(), issue_us()); }
+  [[nodiscard]] double compute_us() const { return std::max(consumers_us(1), issue_us()); }
+
+  // Of the instructions, on average over a block's tiles.
+  [[nodiscard]] double mma_width() const {
+    const int last_tokens = (grid_.problem.tokens - 1) % grid_.tile.tokens + 1;
+    const double full = kernel_.widths.for_tokens(grid_.tile.tokens);
+    // The blocks of a cluster wait for each other.
+    if (one_wave_ || cluster_.along_tokens > 1) return full;
+    return full - (full - kernel_.widths.for_tokens(last_tokens)) / token_tiles_;
+  }
 
   // A multicast read serves two blocks. Plain ones are merged within a GPC, the more often the
   // fewer different boxes are in demand.
@@ -105,9 +154,10 @@ class Estimate {
     const double all_weight_mb = feature_mb_ * grid_.k_tiles * grid_.problem.features * weights_;
     const double all_x_mb = kTokenMb * grid_.k_tiles * grid_.problem.tokens;
     const double burst_k_tiles = shape_.storage.ring.k_tiles_per_stage * cluster_.along_tokens;
-    const double first_us = model_.dram_us_per_mb *
-                            (1 + model_.short_burst / (burst_k_tiles * burst_k_tiles)) *
-                            (all_weight_mb + (all_x_mb > kResidentXMb ? all_x_mb : 0));
+    const double first_us =
+        model_.dram_us_per_mb *
+        (1 + (is_packed_ ? 0 : model_.short_burst / (burst_k_tiles * burst_k_tiles))) *
+        (all_weight_mb + (all_x_mb > kResidentXMb ? all_x_mb : 0));
     const double again_us =
         model_.reread_us_per_mb * all_weight_mb * (1 - 1.0 / grid_.cluster_tiles.tokens);
     return (first_us + again_us) / all_blocks_;
@@ -115,7 +165,8 @@ class Estimate {
 
   [[nodiscard]] double split_k_us() const {
     if (cluster_.split_k == 1) return 0;
-    const double partials_mb = 4e-6 * weights_ * round_up(grid_.tile.features, 16) *
+    const double partials_mb = 4e-6 * weights_ * shape_.storage.ring.consumers_along_k *
+                               round_up(grid_.tile.features, 16) *
                                round_up(grid_.tile.tokens, kFragmentTokens * cluster_.split_k);
     return model_.split_us + model_.split_us_per_token * tokens_ +
            model_.split_us_per_mb * partials_mb +
@@ -132,8 +183,9 @@ class Estimate {
   [[nodiscard]] double ends_us() const {
     const auto repacked_bytes = shape_.repacked_weight_bytes + shape_.repacked_x_bytes;
     return model_.launch_us + model_.cluster_us * std::log2(cluster_.blocks()) +
+           model_.first_stage_us_per_mb * 1e-6 * shape_.storage.ring.stage_bytes +
            model_.last_stage * compute_us() / fills_ +
-           (budget_.max_tokens > kKernels.front().budget.max_tokens ? model_.wide_kernel_us : 0) +
+           (budget_.max_tokens > (is_packed_ ? 64 : 32) ? model_.wide_kernel_us : 0) +
            kRepackUsPerByte * static_cast<double>(repacked_bytes);
   }
 
@@ -146,6 +198,7 @@ class Estimate {
 
   const KernelRow& kernel_ = kKernels[shape_.kernel];
   const RegisterBudget& budget_ = kernel_.budget;
+  bool is_packed_ = kernel_.weights.operands != Operands::kDense;
   double feature_mb_ = shape_.feature_bytes * 1e-6;  // For one k-tile.
   double weights_ = kernel_.weights_per_tile();
   bool persistent_ = shape_.clusters < grid_.cluster_tile_count();
@@ -156,8 +209,10 @@ class Estimate {
   double token_tiles_ = grid_.cluster_tiles.tokens * cluster_.along_tokens;
   double k_tiles_ = ceil_div(grid_.k_tiles, cluster_.split_k);
   double fills_ = std::ceil(k_tiles_ / shape_.storage.ring.k_tiles_per_stage);
-  // A kernel multiplies all of its MMA tiles, also those that the tile leaves empty.
-  double mma_tiles_ = budget_.consumers * budget_.mma_tiles;
+  // Most kernels multiply all of their MMA tiles, also those that the tile leaves empty.
+  double mma_tiles_ = kernel_.can_share_k() ? ceil_div(grid_.tile.features, kMmaFeatures)
+                                            : budget_.consumers * budget_.mma_tiles;
+  double width_ = mma_width();
   // Over several waves, a block's tiles include some of the narrower last ones.
   double tokens_ =
       one_wave_ ? grid_.tile.tokens : (grid_.tile.tokens + grid_.problem.tokens / token_tiles_) / 2;
@@ -167,6 +222,12 @@ class Estimate {
 };
 
 }  // namespace
+
+const CostModel& CostModel::of(Operands operands) {
+  static constexpr CostModel kDenseCosts;
+  if (operands == Operands::kDense) return kDenseCosts;
+  return operands == Operands::kDecoded ? kDecodedCosts : kFloat8Costs;
+}
 
 double CostModel::estimate_us(const DeviceDescription& device, const LaunchShape& shape) const {
   return Estimate(*this, device, shape).total_us();

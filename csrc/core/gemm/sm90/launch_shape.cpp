@@ -17,7 +17,7 @@ constexpr int kRasterFeatures = 2048;
 
 const char* malformed(const Sm90Plan& plan) {
   const auto is_multiple = [](int value, int unit) {
-    return value > 0 && value <= 512 && value % unit == 0;
+    return value > 0 && value <= kMostStageK && value % unit == 0;
   };
   if (!is_multiple(plan.rows, 8) || !is_multiple(plan.tokens, kFragmentTokens) ||
       !is_multiple(plan.stage_k, kTileK)) {
@@ -37,7 +37,8 @@ const char* malformed(const Sm90Plan& plan) {
 const char* unsuited_to_format(const LinearGroup& group, const Sm90Plan& plan) {
   const LinearProblem& problem = group.first();
   if (plan.rows % feature_unit(group) != 0) return "a tile of packed weights has rows in sixteens";
-  if (plan.stage_k % k_tile_depth(operands_of(group)) != 0) return "with quantize_x, K comes in steps of 128";
+  if (plan.stage_k % k_tile_depth(operands_of(group)) != 0)
+    return "with quantize_x, K comes in steps of 128";
   if (problem.quantize_x && problem.weight_format.has_groups() && plan.cluster.along_tokens > 1) {
     return "with quantize_x, blocks cannot share a weight that has groups";
   }
@@ -67,8 +68,9 @@ void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, LaunchShape&
   TileGrid& grid = shape.grid;
   grid.problem = {static_cast<int>(problem.n), static_cast<int>(problem.m)};
   grid.k_tiles = static_cast<int>(ceil_div(problem.k, k_tile_depth(operands_of(group))));
-  grid.tile = {std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), feature_unit(group))),
-               std::min(plan.tokens, round_up(grid.problem.tokens, kFragmentTokens))};
+  grid.tile = {
+      std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), feature_unit(group))),
+      std::min(plan.tokens, round_up(grid.problem.tokens, kFragmentTokens))};
   shape.layers = {};
   for (const LinearProblem& layer : group.outputs().subspan(1)) {
     const int first = round_up(grid.problem.features, grid.tile.features);
@@ -187,13 +189,12 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   const std::optional<int> kernel = first_kernel_for(group, grid.tile, plan.half_sm);
   if (!kernel) return "the tile's sums do not fit in the registers";
   shape.kernel = *kernel;
-  const bool shares_k = kKernels[*kernel].can_share_k() && split_k > 1 && grid.tile.features <= kMmaFeatures;
-  shape.grid.consumers_along_k = shares_k ? 2 : 1;
 
   const int cluster_tiles = grid.cluster_tile_count();
   const bool is_persistent = !plan.half_sm && split_k == 1;
   shape.clusters = is_persistent ? std::min(cluster_tiles, resident_clusters) : cluster_tiles;
   const packed::Layout weight{problem.weight_format, problem.n, problem.k};
+  shape.format = problem.weight_format;
   shape.feature_bytes = static_cast<double>(weight.rows_offset()) /
                         static_cast<double>(weight.strips() * packed::kStripRows * grid.k_tiles);
   const auto storage =
@@ -207,8 +208,9 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   shape.storage = *storage;
   shape.weight_piece_bytes = weight_piece_bytes(group, shape);
   count_repacked_bytes(group, shape);
-  shape.loads_x_by_stage = !problem.weight_format.is_dense() && problem.m <= grid.tile.tokens &&
-                           (problem.quantize_x || problem.k % kTileK == 0);
+  shape.loads_x_by_stage = code_bits(problem.weight_format.encoding) == 4 &&
+                           problem.k % kTileK == 0 &&
+                           problem.m <= std::min(grid.tile.tokens, 2 * kFragmentTokens);
   return nullptr;
 }
 

@@ -19,8 +19,14 @@ RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
   ring.k_tile_bytes = ring.x_offset + tile.tokens * kSwizzleRowBytes;
   ring.stage_bytes = ring.k_tiles_per_stage * ring.k_tile_bytes;
   if (is_packed) {
-    const auto packed = PackedStageLayout::of(needs.weight, needs.kernel.weights.operands, tile, ring.k_tiles_per_stage);
-    ring.stage_bytes += round_up(weights * packed.weight_bytes + packed.token_scales_bytes, kSwizzleAlignmentBytes);
+    const auto packed = PackedStageLayout::of(needs.weight, needs.kernel.weights.operands, tile,
+                                              ring.k_tiles_per_stage);
+    ring.stage_bytes +=
+        round_up(weights * packed.weight_bytes + packed.token_scales_bytes, kSwizzleAlignmentBytes);
+  }
+  if (needs.kernel.can_share_k() && needs.grid.cluster.split_k > 1 &&
+      tile.features <= kMmaFeatures) {
+    ring.consumers_along_k = 2;
   }
   return ring;
 }

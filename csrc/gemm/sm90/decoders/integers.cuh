@@ -1,6 +1,6 @@
-// int8 and int4. A byte in the low bits of a 16-bit float is that many of the smallest subnormal, in
-// bfloat16 too, whose first binade has the same spacing. So one fma makes it an ordinary number and
-// takes the zero point off, exactly.
+// int8 and int4. A byte in the low bits of a 16-bit float is that many of the smallest subnormal,
+// in bfloat16 too, whose first binade has the same spacing. So one fma makes it an ordinary number
+// and takes the zero point off, exactly.
 #pragma once
 
 #include "gemm/sm90/decoders/scales.cuh"
@@ -15,7 +15,8 @@ struct IntegerValues {
   static constexpr int kExponent = kLargestExponent + (Pair::kIsHalf ? -24 : -133);
 
   // An int4 pair is left where it lies in its byte: row 1 has the high nibbles.
-  static __device__ __forceinline__ Pair isolate(const Codes<kBits / 4>& codes, int step, int pair) {
+  static __device__ __forceinline__ Pair isolate(const Codes<kBits / 4>& codes, int step,
+                                                 int pair) {
     if constexpr (kBits == 8) {
       return {__byte_perm(codes[pair % 2][step], 0, pair < 2 ? 0x4140 : 0x4342)};
     } else {
@@ -65,7 +66,8 @@ class SymmetricInt4Decoder {
 #pragma unroll
     for (int i = 0; i < 4 * kHalfTileSteps; ++i) {
       const Pair pair = Values::isolate(codes, half * kHalfTileSteps + i / 4, i % 4);
-      fragments[i / 4][i % 4] = fma(pair, multipliers.broadcast(i % 2), addends.broadcast(i % 2)).bits;
+      fragments[i / 4][i % 4] =
+          fma(pair, multipliers.broadcast(i % 2), addends.broadcast(i % 2)).bits;
     }
   }
 
@@ -89,7 +91,9 @@ struct DecodersOf<WeightEncoding::kInt8, Element> {
 template <class Element>
 struct DecodersOf<WeightEncoding::kInt4, Element> {
   using Values = IntegerValues<Element, 4>;
-  using Symmetric = std::conditional_t<Values::Pair::kIsHalf, ScalingDecoder<Values, ElementScales<Element, false>>, SymmetricInt4Decoder>;
+  using Symmetric = std::conditional_t<Values::Pair::kIsHalf,
+                                       ScalingDecoder<Values, ElementScales<Element, false>>,
+                                       SymmetricInt4Decoder>;
 
   static __device__ __forceinline__ void choose(WeightFormat format, auto run) {
     if (format.group_scale == GroupScale::kFloat32) {

@@ -6,8 +6,8 @@
 
 namespace torch_ops::sm90 {
 
-// A warp's walk through its strip's escapes. Whatever it waits for stalls the whole warpgroup. So it
-// holds a window of them, one in each lane, and has the next window on its way.
+// A warp's walk through its strip's escapes. Whatever it waits for stalls the whole warpgroup. So
+// it holds a window of them, one in each lane, and has the next window on its way.
 class Escapes {
  public:
   __device__ __forceinline__ void begin(const Strip& strip, int lane) {
@@ -92,7 +92,8 @@ class LosslessDecoder {
 #pragma unroll
     for (int i = 0; i < 2 * kHalfTileSteps; ++i) {  // Two pairs at a time.
       const std::uint32_t nibbles = codes[2][half * kHalfTileSteps + i / 2];
-      const std::uint32_t high_bytes = (__funnelshift_l(nibbles, nibbles, i % 2 * 4) & 0x87878787) + bases_;
+      const std::uint32_t high_bytes =
+          (__funnelshift_l(nibbles, nibbles, i % 2 * 4) & 0x87878787) + bases_;
       fragments[i / 2][i % 2 * 2] = __byte_perm(codes[half][i], high_bytes, 0x5140);
       fragments[i / 2][i % 2 * 2 + 1] = __byte_perm(codes[half][i], high_bytes, 0x7362);
     }

@@ -56,9 +56,9 @@ struct ElementScales {
   }
 };
 
-// An fp32 scale, as the sum of two 16-bit ones. The larger one's product is not rounded, so a weight
-// is rounded as if it were computed in fp32, give or take a tie. kBoost brings the row's largest
-// scale to where the products fill the type's range.
+// An fp32 scale, as the sum of two 16-bit ones. The larger one's product is not rounded, so a
+// weight is rounded as if it were computed in fp32, give or take a tie. kBoost brings the row's
+// largest scale to where the products fill the type's range.
 template <class Element, int kBoost, int kDefaultZeroPoint = -1>
 struct Float32Scales {
   using Pair = ElementPair<Element>;
@@ -89,7 +89,8 @@ struct Float32Scales {
     group.scales = {*(scales + row), *(scales + row + 8)};
     if constexpr (kDefaultZeroPoint >= 0) {
       group.zero_points = kDefaultZeroPoint * 0x101;
-      if (has_zero_points) group.zero_points = load_two_bytes((scales + packed::kStripRows).address + 2 * row);
+      if (has_zero_points)
+        group.zero_points = load_two_bytes((scales + packed::kStripRows).address + 2 * row);
     }
     return group;
   }
@@ -100,7 +101,9 @@ struct Float32Scales {
     const Pair high{round_pair<Element>(scales.x, scales.y)};
     const float2 rounded = widen_pair<Element>(high.bits);
     const Pair low{round_pair<Element>(scales.x - rounded.x, scales.y - rounded.y)};
-    return [=](Pair pair, int row) { return fma(pair, high.broadcast(row), pair * low.broadcast(row)); };
+    return [=](Pair pair, int row) {
+      return fma(pair, high.broadcast(row), pair * low.broadcast(row));
+    };
   }
 };
 
@@ -148,7 +151,8 @@ class ScalingDecoder {
     for (int i = 0; i < 4 * kHalfTileSteps; ++i) {
       const int step = i / 4;
       const int pair = i % 4;
-      fragments[step][pair] = scale(value(codes, half * kHalfTileSteps + step, pair), pair % 2).bits;
+      fragments[step][pair] =
+          scale(value(codes, half * kHalfTileSteps + step, pair), pair % 2).bits;
     }
   }
 

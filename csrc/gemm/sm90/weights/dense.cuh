@@ -19,7 +19,8 @@ struct DenseMultiplier {
   // An MMA tile that is not full also multiplies whatever lies behind it. Those sums are never
   // stored.
   template <int kTokens>
-  __device__ __forceinline__ void issue_k_tile(typename Config::Accumulators& sums, KTile k_tile, int k) const {
+  __device__ __forceinline__ void issue_k_tile(typename Config::Accumulators& sums, KTile k_tile,
+                                               int k) const {
     const auto weights = [&](int mma) {
       return k_tile.weight_operand(Config::weight_of(mma))
           .plus_bytes(Config::first_feature_of(consumer, mma) * kSwizzleRowBytes);

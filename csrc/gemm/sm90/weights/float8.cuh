@@ -1,7 +1,7 @@
 // e4m3 weights times quantized x, on the FP8 tensor cores, which read the codes as they lie.
 //
-// Those tensor cores keep only about 14 bits of a sum. So each k-tile is summed apart and then added
-// to the fp32 sums, which is also when the scales of a block are applied.
+// Those tensor cores keep only about 14 bits of a sum. So each k-tile is summed apart and then
+// added to the fp32 sums, which is also when the scales of a block are applied.
 #pragma once
 
 #include "gemm/sm90/weights/packed_loader.cuh"
@@ -63,7 +63,8 @@ struct Float8Multiplier {
     wgmma::begin_group();
 #pragma unroll
     for (int byte = 0; byte < kSwizzleRowBytes; byte += kMmaKBytes) {
-      const Codes tile = byte < packed::kTileColumns ? codes : codes.plus_bytes(layout.code_tile_bytes);
+      const Codes tile =
+          byte < packed::kTileColumns ? codes : codes.plus_bytes(layout.code_tile_bytes);
       wgmma::multiply<wgmma::Float8, kTokens>(part, tile.plus_bytes(byte % packed::kTileColumns),
                                               k_tile.start_operand().plus_bytes(byte),
                                               /*accumulate=*/byte > 0);
@@ -79,14 +80,17 @@ struct Float8Multiplier {
                                              int first, int k, int mma) const {
     const int before = block.k_range.first;
     const SharedPointer<float> group{stage + layout.groups_of(Config::weight_of(mma)) +
-                                     layout.group_offset(before + k) - layout.group_offset(before + first)};
+                                     layout.group_offset(before + k) -
+                                     layout.group_offset(before + first)};
     const auto features = group + (Config::first_feature_of(consumer, mma) + thread_feature());
     const auto tokens = SharedPointer<float>{stage + layout.codes_of(Config::kWeights)} +
                         ((k - first) * block.grid.tile.tokens + thread_token());
     for_each_scaled<kTokens>(
         {*features, *(features + 8)},
         [&](int token) { return *(tokens + token).template as<float2>(); },
-        [&](int i, float feature, float token) { sums[i] = fmaf(part[i] * feature, token, sums[i]); });
+        [&](int i, float feature, float token) {
+          sums[i] = fmaf(part[i] * feature, token, sums[i]);
+        });
   }
 };
 
@@ -106,9 +110,10 @@ class Float8Weights : public PackedLoader<Config, Scheduler> {
     Loader::describe(launch, params, maps);
     params.token_scales = reinterpret_cast<const float*>(launch.free_workspace);
     if (const QuantizedX x(launch.group.first()); x.has_blocks) {
-      maps.token_scales = Loader::map_rows(params.token_scales, x.blocks, x.scale_stride * sizeof(float),
-                                           launch.shape.storage.ring.k_tiles_per_stage,
-                                           launch.shape.grid.tile.tokens * sizeof(float));
+      maps.token_scales =
+          Loader::map_rows(params.token_scales, x.blocks, x.scale_stride * sizeof(float),
+                           launch.shape.storage.ring.k_tiles_per_stage,
+                           launch.shape.grid.tile.tokens * sizeof(float));
     }
   }
 
@@ -129,17 +134,20 @@ class Float8Weights : public PackedLoader<Config, Scheduler> {
   __device__ __forceinline__ void with_multiplier(WorkTile tile, int consumer, auto run) const {
     if (params_.format.has_groups()) {
       const auto leave = [](auto& /*sums*/) {};
-      return run(Float8Multiplier<Config, true, decltype(leave)>{params_.stage, this->block_, consumer, leave});
+      return run(Float8Multiplier<Config, true, decltype(leave)>{params_.stage, this->block_,
+                                                                 consumer, leave});
     }
     prefetch_row_scales(tile, consumer);
     const auto scale = [&](auto& sums) { scale_rows(tile, consumer, sums); };
-    run(Float8Multiplier<Config, false, decltype(scale)>{params_.stage, this->block_, consumer, scale});
+    run(Float8Multiplier<Config, false, decltype(scale)>{params_.stage, this->block_, consumer,
+                                                         scale});
   }
 
  private:
   // Of this thread's first feature. The other's is 8 further.
   __device__ __forceinline__ const float* row_factor(WorkTile tile, int consumer, int mma) const {
-    return this->own_strip(tile, consumer, mma).template row_values<float>() + consumer_thread() % kWarpThreads / 4;
+    return this->own_strip(tile, consumer, mma).template row_values<float>() +
+           consumer_thread() % kWarpThreads / 4;
   }
 
   __device__ __forceinline__ void prefetch_row_scales(WorkTile tile, int consumer) const {
@@ -162,9 +170,12 @@ class Float8Weights : public PackedLoader<Config, Scheduler> {
       for_each_scaled<Config::kFragments * kFragmentTokens>(
           {factors[0], factors[8]},
           [&](int token) {
-            return token < tile.tokens ? *reinterpret_cast<const float2*>(tokens + token) : float2{};
+            return token < tile.tokens ? *reinterpret_cast<const float2*>(tokens + token)
+                                       : float2{};
           },
-          [&](int i, float feature, float token) { sums[mma][i] = __fmul_rn(sums[mma][i] * feature, token); });
+          [&](int i, float feature, float token) {
+            sums[mma][i] = __fmul_rn(sums[mma][i] * feature, token);
+          });
     }
   }
 

@@ -1,5 +1,5 @@
-// Packed weights for a 16-bit x: each warp turns its strip of codes into the tensor cores' A operand,
-// in registers. A format's own work is in decoders/.
+// Packed weights for a 16-bit x: each warp turns its strip of codes into the tensor cores' A
+// operand, in registers. A format's own work is in decoders/.
 #pragma once
 
 #include "gemm/sm90/weights/packed_loader.cuh"
@@ -20,12 +20,14 @@ class PackedMultiplier {
   using Accumulators = typename Config::Accumulators;
   static constexpr int kStrips = Config::kMmaTiles;
   static constexpr int kVectors = code_bits(Config::kEncoding) / 4;
-  // Up to here a warp is bound by the instructions that it issues, and mma.sync needs fewer than
-  // wgmma. The two sum alike, to the bit.
-  static constexpr int kMostSynchronousTokens = V == 1 ? 8 : V == 2 ? 0 : 16;
+  // For one fragment a warp is bound by the instructions that it issues, and mma.sync needs fewer
+  // than wgmma. The two sum alike, to the bit.
+  template <int kTokens>
+  static constexpr bool kUsesWgmma = kTokens > kFragmentTokens;
 
  public:
-  __device__ __forceinline__ PackedMultiplier(const PackedStage& stage, int first_k, Turns turns, auto own_strip)
+  __device__ __forceinline__ PackedMultiplier(const PackedStage& stage, int first_k, Turns turns,
+                                              auto own_strip)
       : stage_(stage), first_k_(first_k), turns_(turns) {
     const int lane = consumer_thread() % kWarpThreads;
     x_offset_ = swizzled_offset(lane % kFragmentTokens, lane / kFragmentTokens);
@@ -33,7 +35,8 @@ class PackedMultiplier {
     for (int mma = 0; mma < kStrips; ++mma) {
       const Strip strip = own_strip(mma);
       const int weight = Config::weight_of(mma);
-      code_offsets_[mma] = stage.codes_of(weight) + strip.in_tile * kVectors * packed::kVectorBytes +
+      code_offsets_[mma] = stage.codes_of(weight) +
+                           strip.in_tile * kVectors * packed::kVectorBytes +
                            packed::lane_offset(Config::kEncoding, lane);
       group_offsets_[mma] = stage.groups_of(weight) + strip.in_tile * stage.group_bytes;
       decoders_[mma].begin(strip, lane);
@@ -50,7 +53,9 @@ class PackedMultiplier {
     const int last = first_k_ + end - 1;
     const SharedAddress codes = k_tile.start() - k * stage_.code_tile_bytes;
     const SharedAddress groups = k_tile.start() - stage_.group_offset(k);
-    const auto load_k_tile = [&](int k) { load(codes + k * stage_.code_tile_bytes, groups + stage_.group_offset(k)); };
+    const auto load_k_tile = [&](int k) {
+      load(codes + k * stage_.code_tile_bytes, groups + stage_.group_offset(k));
+    };
     HalfTile halves[2][kStrips];
     if constexpr (Config::kCanShareK) {
       k += turns_.first;
@@ -64,11 +69,12 @@ class PackedMultiplier {
       decode(k, 0, halves[0]);
       multiply<kTokens>(sums, x, 0, halves[0]);
       decode(k, 1, halves[1]);
-      load_k_tile(min(k + turns_.step, last));  // Loading the last one again is cheaper than a branch.
+      load_k_tile(
+          min(k + turns_.step, last));  // Loading the last one again is cheaper than a branch.
       multiply<kTokens>(sums, x, 1, halves[1]);
       k_tile.advance(turns_.step);
       k += turns_.step;
-      if constexpr (kTokens > kMostSynchronousTokens) wgmma::wait<0>();
+      if constexpr (kUsesWgmma<kTokens>) wgmma::wait<0>();
     } while (k <= last);
   }
 
@@ -79,9 +85,8 @@ class PackedMultiplier {
 
  private:
   // mma.sync's B operands: two registers for each step.
-  template <int kTokens>
-  struct XFragments {
-    std::uint32_t halves[2][kTokens / kFragmentTokens][2 * kHalfTileSteps];
+  struct XFragment {
+    std::uint32_t halves[2][2 * kHalfTileSteps];
   };
 
   __device__ __forceinline__ void load(SharedAddress codes, SharedAddress groups) {
@@ -94,8 +99,8 @@ class PackedMultiplier {
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        loaded_[mma].groups[half] =
-            decoders_[mma].load_group(groups + (group_offsets_[mma] + half * stage_.second_half_offset));
+        loaded_[mma].groups[half] = decoders_[mma].load_group(
+            groups + (group_offsets_[mma] + half * stage_.second_half_offset));
       }
     }
   }
@@ -103,17 +108,14 @@ class PackedMultiplier {
   // wgmma needs only to be told where it lies.
   template <int kTokens>
   __device__ __forceinline__ auto load_x(KTile k_tile) const {
-    if constexpr (kTokens > kMostSynchronousTokens) {
+    if constexpr (kUsesWgmma<kTokens>) {
       return k_tile.start_operand();
     } else {
-      XFragments<kTokens> x;
+      XFragment x;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int fragment = 0; fragment < kTokens / kFragmentTokens; ++fragment) {
-          const int offset = x_offset_ ^ half * kHalfTileSteps * kMmaKBytes;
-          load_matrices(k_tile.start() + offset + fragment * kSwizzleAlignmentBytes, x.halves[half][fragment]);
-        }
+        load_matrices(k_tile.start() + (x_offset_ ^ half * kHalfTileSteps * kMmaKBytes),
+                      x.halves[half]);
       }
       return x;
     }
@@ -127,15 +129,13 @@ class PackedMultiplier {
   }
 
   template <int kTokens>
-  static __device__ __forceinline__ void multiply(Accumulators& sums, const XFragments<kTokens>& x,
-                                                  int half, HalfTile (&weights)[kStrips]) {
+  static __device__ __forceinline__ void multiply(Accumulators& sums, const XFragment& x, int half,
+                                                  HalfTile (&weights)[kStrips]) {
 #pragma unroll
     for (int step = 0; step < kHalfTileSteps; ++step) {
 #pragma unroll
-      for (int i = 0; i < kStrips * kTokens / kFragmentTokens; ++i) {
-        const int mma = i % kStrips;
-        const int fragment = i / kStrips;
-        multiply_in_warp<Element>(&sums[mma][4 * fragment], weights[mma][step], &x.halves[half][fragment][2 * step]);
+      for (int mma = 0; mma < kStrips; ++mma) {
+        multiply_in_warp<Element>(sums[mma], weights[mma][step], &x.halves[half][2 * step]);
       }
     }
   }
@@ -185,12 +185,12 @@ class PackedWeights : public PackedLoader<Config, Scheduler> {
   __device__ __forceinline__ void with_multiplier(WorkTile tile, int consumer, auto run) const {
     using Decoders = DecodersOf<Config::kEncoding, typename Config::Element>;
     const int first_k = warp_uniform(this->block_.k_range.first);
-    Turns turns{0, Config::consumers_along_k(this->block_.grid)};
+    Turns turns{0, Config::consumers_along_k(this->block_.storage.layout())};
     if (turns.step > 1) {
       turns.first = consumer;
       consumer = 0;
     } else if (Config::first_feature_of(consumer, 0) >= tile.features) {
-      turns.first = kMostStageK / kTileK;
+      turns.first = kMostStageK / kTileK;  // It has no features, and so no turns.
     }
     const auto own_strip = [&](int mma) { return this->own_strip(tile, consumer, mma); };
     Decoders::choose(this->params_.format, [&]<class Decoder>() __attribute__((always_inline)) {

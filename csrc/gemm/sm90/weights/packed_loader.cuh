@@ -33,8 +33,12 @@ struct PackedStage : PackedStageLayout {
   }
 
   // These count from the stage's start.
-  __device__ __forceinline__ int codes_of(int weight) const { return offset + weight * weight_bytes; }
-  __device__ __forceinline__ int groups_of(int weight) const { return codes_of(weight) + codes_bytes; }
+  __device__ __forceinline__ int codes_of(int weight) const {
+    return offset + weight * weight_bytes;
+  }
+  __device__ __forceinline__ int groups_of(int weight) const {
+    return codes_of(weight) + codes_bytes;
+  }
   // Subtract that of the stage's first k-tile.
   __device__ __forceinline__ SharedAddress group_offset(int k) const {
     return static_cast<SharedAddress>(k >> group_shift) * step_bytes;
@@ -82,7 +86,8 @@ class PackedLoader {
     }
   }
 
-  __device__ __forceinline__ PackedLoader(const Block& block, const Params& params, const Maps& maps)
+  __device__ __forceinline__ PackedLoader(const Block& block, const Params& params,
+                                          const Maps& maps)
       : block_(block), params_(params), maps_(maps) {}
 
   __device__ __forceinline__ int arrivals() const { return 1; }
@@ -120,8 +125,8 @@ class PackedLoader {
                                        {rows, box_rows, row_bytes}}});
   }
 
-  // load_more(tile, stage, k, copy) brings `more_bytes` into each stage of a tile that has features.
-  // Boxes are always whole. What lies beyond a matrix arrives as zeros.
+  // load_more(tile, stage, k, copy) brings `more_bytes` into each stage of a tile that has
+  // features. Boxes are always whole. What lies beyond a matrix arrives as zeros.
   __device__ __forceinline__ void fill_stages(const Scheduler& scheduler, int more_bytes,
                                               auto load_more) const {
     const PackedStage& layout = params_.stage;
@@ -134,12 +139,13 @@ class PackedLoader {
         if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
         if (!is_first) prefetch_rows(tile);
         is_first = false;
-        producer.load_tile_by_stages(tile.features > 0 ? bytes : 0, [&](SharedAddress stage, int k, auto copy) {
-          for_each_box(tile, k, [&](int offset, const CUtensorMap& map, int3 at) {
-            copy(stage + offset, map, at);
-          });
-          load_more(tile, stage, k, copy);
-        });
+        producer.load_tile_by_stages(
+            tile.features > 0 ? bytes : 0, [&](SharedAddress stage, int k, auto copy) {
+              for_each_box(tile, k, [&](int offset, const CUtensorMap& map, int3 at) {
+                copy(stage + offset, map, at);
+              });
+              load_more(tile, stage, k, copy);
+            });
       });
     });
     let_next_kernel_start();
@@ -156,7 +162,8 @@ class PackedLoader {
   // This warp's, in one of its consumer's MMA tiles.
   __device__ __forceinline__ Strip own_strip(WorkTile tile, int consumer, int mma) const {
     const int first = Config::first_feature_of(consumer, mma) / packed::kStripRows;
-    return strip_of(tile, Config::weight_of(mma), first + warp_uniform(consumer_thread() / kWarpThreads));
+    return strip_of(tile, Config::weight_of(mma),
+                    first + warp_uniform(consumer_thread() / kWarpThreads));
   }
 
   const Block& block_;
@@ -190,7 +197,8 @@ class PackedLoader {
       visit(stage.codes_of(w), maps_.codes[tile.layer + w], {0, strip, k * kCodeTiles});
       if (stage.groups == 0) continue;
       visit(stage.groups_of(w), maps_.groups[tile.layer + w],
-            {strip * (stage.group_bytes / kWordBytes), 0, (k >> stage.group_shift) * stage.groups_per_step});
+            {strip * (stage.group_bytes / kWordBytes), 0,
+             (k >> stage.group_shift) * stage.groups_per_step});
     }
   }
 

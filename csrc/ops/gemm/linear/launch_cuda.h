@@ -32,6 +32,7 @@ class Launch {
     check_k(op_, shared_.k);
     shared_.dtype = to_dtype(call.x.scalar_type());
     shared_.batch_invariant = call.batch_invariant;
+    if constexpr (requires { call.quantize_x; }) shared_.quantize_x = call.quantize_x;
     shared_.allow_tf32 = allows_tf32(call.x);
     x_ = lower(call.x, Transposed::kAllowed, shared_.x);
   }

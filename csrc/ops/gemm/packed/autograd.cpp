@@ -12,9 +12,10 @@ namespace torch_ops::ops::linear {
 namespace {
 
 // The quantized x, with the derivative of x itself.
-Tensor straight_through(const Tensor& x, at::ScalarType wide) {
-  const ScaledRows quantized = quantized_rows(x.detach(), wide);
-  return quantized.values * quantized.scales + (x - x.detach());
+Tensor straight_through(const PackedCall& layer, at::ScalarType wide) {
+  const Tensor& x = layer.x;
+  const auto [values, scales] = quantized_rows(x.detach(), layer.layout().format, wide);
+  return (scales.defined() ? values * scales : values) + (x - x.detach());
 }
 
 class PackedWeight {
@@ -43,7 +44,7 @@ class PackedWeight {
   // Always wide, since the weight may overflow x's dtype.
   static Tensor by_pytorch(const PackedCall& layer, bool /*is_factor*/) {
     const at::ScalarType wide = at::toOpMathType(layer.x.scalar_type());
-    return computed_in(wide, {layer.quantize_x ? straight_through(layer.x, wide) : layer.x,
+    return computed_in(wide, {layer.quantize_x ? straight_through(layer, wide) : layer.x,
                               dispatch(UnpackCall{layer.weight, layer.format, wide}),
                               layer.bias,
                               layer.activation,

@@ -1,10 +1,13 @@
 #include "ops/gemm/packed/scaled_rows.h"
 
 #include <ATen/OpMathType.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/linalg_vector_norm.h>
 
 #include <limits>
+
+#include "torch_ops/core/gemm/sm90/sizes.h"
 
 namespace torch_ops::ops::linear {
 namespace {
@@ -16,19 +19,33 @@ at::Tensor largest_magnitudes(const at::Tensor& rows) {
                                 /*keepdim=*/true);
 }
 
+// It overwrites the rows, which are in the type of the sums.
+ScaledRows as_float8(const at::Tensor& rows) {
+  constexpr double kLargestFloat8 = 448;
+  at::Tensor scales = largest_magnitudes(rows);
+  // Given a number, a GPU would multiply by its rounded reciprocal.
+  scales = scales.div(at::full_like(scales, kLargestFloat8)).clamp_min(0x1p-126);
+  return {rows.mul_(scales.reciprocal()).to(at::kFloat8_e4m3fn), scales};
+}
+
 }  // namespace
 
-ScaledRows quantized_rows(const at::Tensor& x, at::ScalarType dtype) {
-  constexpr double kLargestFloat8 = 448;
-  at::Tensor values =
+ScaledRows quantized_rows(const at::Tensor& x, const WeightFormat& format, at::ScalarType dtype) {
+  const at::Tensor wide =
       x.to(at::toOpMathType(x.scalar_type()), /*non_blocking=*/false, /*copy=*/true);
-  at::Tensor scales = largest_magnitudes(values);
-  // Given a number, a GPU would multiply by its rounded reciprocal.
-  scales = scales.div(at::full_like(scales, kLargestFloat8));
-  scales = scales.masked_fill(scales.eq(0), 1);
-  // A subnormal scale may have been rounded down by much, and e4m3 overflows to NaN.
-  values = values.div_(scales).clamp_(-kLargestFloat8, kLargestFloat8).to(at::kFloat8_e4m3fn);
-  return {values.to(dtype), scales};
+  if (!format.has_groups()) {
+    const ScaledRows rows = as_float8(wide);
+    return {rows.values.to(dtype), rows.scales};
+  }
+  const c10::SymInt k = x.sym_size(-1);
+  const c10::SymInt blocks = (k + sm90::kFloat8TileK - 1) / sm90::kFloat8TileK;
+  const at::Tensor padded = at::constant_pad_nd_symint(wide, {0, blocks * sm90::kFloat8TileK - k});
+  const ScaledRows each = as_float8(padded.unflatten_symint(-1, {blocks, sm90::kFloat8TileK}));
+  return {each.values.to(wide.scalar_type())
+              .mul_(each.scales)
+              .flatten(-2)
+              .narrow_symint(-1, 0, k)
+              .to(dtype)};
 }
 
 ScaledRows float16_rows(const at::Tensor& rows) {

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "torch_ops/core/gemm/weight_format.h"
+
 namespace torch_ops::ops::linear {
 
 struct ScaledRows {
@@ -10,9 +12,9 @@ struct ScaledRows {
   at::Tensor scales = {};  // [..., 1], in the type of the sums. Undefined stands for ones.
 };
 
-// What quantize_x means: each row over its largest magnitude / 448, rounded to e4m3. The values
-// come in `dtype`, which holds them exactly.
-ScaledRows quantized_rows(const at::Tensor& x, at::ScalarType dtype);
+// What quantize_x means for a weight of this format: see sm90/quantized_x.h. Blocks come multiplied
+// by their scales, so 16 bits would round them again.
+ScaledRows quantized_rows(const at::Tensor& x, const WeightFormat& format, at::ScalarType dtype);
 
 // float32 rows as float16, each over the power of two that brings it to [2^14, 2^15). It
 // overwrites them.

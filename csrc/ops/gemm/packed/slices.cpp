@@ -30,6 +30,10 @@ at::ScalarType dtype_that_holds(at::IntArrayRef format, at::ScalarType dtype) {
   return outgrows_float16 || is_too_wide(format, dtype) ? at::kFloat : dtype;
 }
 
+bool quantizes_blocks(const PackedCall& call) {
+  return call.quantize_x && call.layout().format.has_groups();
+}
+
 std::int64_t bytes_of(at::ScalarType dtype) { return std::int64_t(c10::elementSize(dtype)); }
 
 std::int64_t unpacked_bytes(std::int64_t length, at::ScalarType dtype) {
@@ -107,8 +111,14 @@ void multiply_factors(Factors layers, at::ScalarType dtype, const Tensor& out) {
   }
 
   for_each_piece(x.size(0), slicing.batch_tokens, [&](Range batch) {
-    const ScaledRows tokens = first.quantize_x ? quantized_rows(part_of(x, 0, batch), dtype)
-                                               : ScaledRows{part_of(x, 0, batch).to(dtype)};
+    const auto tokens_for = [&](const PackedCall& layer) {
+      const Tensor part = part_of(x, 0, batch);
+      return layer.quantize_x ? quantized_rows(part, layer.layout().format, dtype)
+                              : ScaledRows{part.to(dtype)};
+    };
+    const ScaledRows tokens = tokens_for(first);
+    const bool are_alike = quantizes_blocks(first) == quantizes_blocks(layers.back());
+    const ScaledRows up_tokens = are_alike ? tokens : tokens_for(layers.back());
     for_each_piece(results.size(1), slicing.slice_rows, [&](Range rows) {
       c10::SmallVector<Slice, 2> slices;
       for (std::size_t i = 0; i < layers.size(); ++i)
@@ -118,7 +128,7 @@ void multiply_factors(Factors layers, at::ScalarType dtype, const Tensor& out) {
           return part_of(whole.narrow(0, batch.begin + panel.begin, panel.size()), 1, rows);
         };
         const Tensor result = slices.front().result(tokens, panel);
-        if (slices.size() == 2) result.mul_(slices.back().result(tokens, panel));
+        if (slices.size() == 2) result.mul_(slices.back().result(up_tokens, panel));
         if (residual.defined()) result.add_(panel_of(residual));
         panel_of(results).copy_(result);
       });
@@ -145,7 +155,8 @@ std::int64_t piece_within(std::int64_t bytes, std::int64_t bytes_each, std::int6
 }
 
 at::ScalarType slice_dtype(const PackedCall& call) {
-  return dtype_that_holds(call.format, call.x.scalar_type());
+  const at::ScalarType dtype = call.x.scalar_type();
+  return dtype_that_holds(call.format, quantizes_blocks(call) ? at::toOpMathType(dtype) : dtype);
 }
 
 at::ScalarType slice_dtype(const PackedGatedCall& call) {

@@ -16,7 +16,7 @@ namespace torch_ops::ops::linear {
 // Below the 32 MB that the operators promise, by what the allocator may add.
 inline constexpr std::int64_t kTemporaryBytes = 28'000'000;
 
-// x's dtype, or float32 if 16 bits cannot hold the weights of a row.
+// x's dtype, or float32 if 16 bits cannot hold the weights of a row, or x quantized in blocks.
 at::ScalarType slice_dtype(const PackedCall& call);
 at::ScalarType slice_dtype(const PackedGatedCall& call);
 

@@ -224,7 +224,8 @@ class Decoder {
     // Each lane's two codes lie `bits` apart in one word.
     const auto read = [&](auto word_type, const std::uint8_t* first, int bits, auto value_of) {
       for (int lane = 0; lane < kChunkLanes; ++lane) {
-        const std::uint32_t word = load<decltype(word_type)>(first + lane_offset(encoding, at.lane + lane));
+        const std::uint32_t word =
+            load<decltype(word_type)>(first + lane_offset(encoding, at.lane + lane));
         codes[2 * lane] = value_of(word);
         codes[2 * lane + 1] = value_of(word >> bits);
       }

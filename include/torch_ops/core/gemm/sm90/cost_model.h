@@ -49,6 +49,21 @@ struct CostModel {
   double split_barrier_us = 0.0312;
   double wide_kernel_us = 0.156;  // Any kernel but the decode one has longer code.
 
+  // Packed weights only. A warp's work between its products takes its scheduler's time, which it
+  // shares, and its own. These prices are for one strip and k-tile.
+  double consumer_norm = 0;
+  double scheduler_us_per_instruction = 0;
+  double scheduler_us_per_token = 0;
+  double warp_us_per_instruction = 0;
+  double warp_us_per_token = 0;
+  double warp_us_per_wgmma_wait = 0;
+  double warp_us_per_stage = 0;
+  double escape_instructions = 0;
+  double block_scaling = 0;  // What scales add to the work for each token, with quantize_x.
+  double first_stage_us_per_mb = 0;
+
+  static const CostModel& of(Operands operands);
+
   [[nodiscard]] double estimate_us(const DeviceDescription& device, const LaunchShape& shape) const;
 };
 

@@ -46,8 +46,8 @@ struct RegisterBudget {
   int consumer_registers = 0;
 };
 
-// The numbers of tokens for which a kernel has a mainloop: `least`, and the multiples of `step` from
-// there to its max_tokens.
+// The numbers of tokens for which a kernel has a mainloop: `least`, and the multiples of `step`
+// from there to its max_tokens.
 struct MmaWidths {
   int least = kFragmentTokens;
   int step = kFragmentTokens;
@@ -117,17 +117,22 @@ inline constexpr auto kKernels = [] {
       KernelRow{kDenseWeights, kSiblings, kBias, {3, 1, 192, 1, 152}},
       KernelRow{kDenseWeights, kSiblings, kBias, {2, 2, 192, 1, 240}},
 
-      KernelRow{kPackedWeights, kOneLayer, kStandard, {1, 1, 64, 2}, {8, 16}},
+      // Each of these is many kernels, so they have fewer widths. Only the shortest launches are
+      // worth a row for one layer alone.
       KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 64, 2}, {8, 16}},
-      KernelRow{kPackedWeights, kSiblings, kStandard, {2, 1, 256, 1, 240}, {128, 128}},
-      KernelRow{kPackedWeights, kSiblings, kStandard, {3, 1, 128, 1}, {64, 64}},
+      KernelRow{kPackedWeights, kSiblings, kBias, {2, 1, 64, 2}, {8, 16}},
+      KernelRow{kPackedWeights, kSiblings, kStandard, {2, 1, 256, 1, 240}, {96, 32}},
+      KernelRow{kPackedWeights, kSiblings, kStandard, {3, 1, 128, 1}, {64, 32}},
       KernelRow{kPackedWeights, kOneLayer, kGated, {1, 2, 64, 2}, {8, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kGated, {2, 2, 128, 1, 240}, {64, 32}},
 
-      KernelRow{kFloat8Weights, kSiblings, kStandard, {1, 1, 64, 2}, {32, 32}},
-      KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 1, 64, 2}, {32, 32}},
-      KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 1, 192, 1, 240}, {96, 32}},
-      KernelRow{kFloat8Weights, kSiblings, kStandard, {3, 1, 128, 1, 160}, {64, 32}},
-      KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 2, 128, 1, 240}, {64, 32}},
+      // These hold a second set of sums.
+      KernelRow{kFloat8Weights, kSiblings, kStandard, {1, 1, 64, 2}, {16, 16}},
+      KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 1, 64, 2}, {16, 16}},
+      KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 1, 128, 1, 240}, {80, 16}},
+      KernelRow{kFloat8Weights, kSiblings, kStandard, {3, 1, 128, 1, 160}, {64, 16}},
+      KernelRow{kFloat8Weights, kOneLayer, kGated, {1, 2, 64, 2}, {16, 16}},
+      KernelRow{kFloat8Weights, kOneLayer, kGated, {2, 2, 112, 1, 240}, {64, 16}},
   };
 }();
 

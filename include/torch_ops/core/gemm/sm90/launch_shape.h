@@ -25,8 +25,10 @@ struct LaunchShape {
   int weight_piece_bytes;
   std::int64_t repacked_weight_bytes;
   std::int64_t repacked_x_bytes;
-  // In one copy. A narrow packed k-tile is multiplied faster than a warp can issue a copy for it.
-  bool loads_x_by_stage;
+  // In one copy. A narrow k-tile of 4-bit codes is multiplied faster than a warp can issue a copy
+  // for it.
+  bool loads_x_by_stage = false;
+  WeightFormat format{};
 };
 
 Operands operands_of(const LinearGroup& group);

@@ -8,7 +8,8 @@
 //
 // Packed weights come a stage at a time, and lie behind k-tiles that hold only x:
 //
-//   a stage  = | k-tile | k-tile | ... | codes | groups | (up weight's codes | groups) | (x's scales) |
+//   a stage  = | k-tile | k-tile | ... | codes | groups | (up weight's codes | groups) | (x's
+//   scales) |
 #pragma once
 
 #include <cstdint>
@@ -41,6 +42,9 @@ struct RingLayout {
   int k_tile_bytes;
   int weight_bytes;  // Of each weight in a k-tile.
   int x_offset;      // In a k-tile.
+  // The consumers that hold the same features and take turns with the k-tiles: 1, or 2 where a
+  // split tile would leave the second idle. One warp alone cannot decode as fast as DRAM delivers.
+  int consumers_along_k = 1;
 };
 
 // One packed weight's part of a stage. Codes are [k-tile][strip], and groups [group][strip].

@@ -58,9 +58,6 @@ struct TileGrid {
   ClusterShape cluster;
   Extent cluster_tiles;
   int raster_width;
-  // The consumers that hold the same features and take turns with the k-tiles: 1, or 2 where a split
-  // tile would leave the second idle. One warp alone cannot decode as fast as DRAM delivers.
-  int consumers_along_k = 1;
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int cluster_tile_count() const {
     return cluster_tiles.features * cluster_tiles.tokens;

@@ -1,0 +1,100 @@
+"""The packed formats that are measured, and who else multiplies by each of them."""
+
+import copy
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import torch_ops
+from torch_ops import _timing
+from torch_ops.packing._scheme import Format
+
+Layer = Callable[[Tensor], Tensor]
+"""From x to the result, with a copy of the weight of its own."""
+
+
+class Scheme(NamedTuple):
+    format: Format
+    group_size: int | None = None
+    symmetric: bool = True
+    quantize_x: bool = False
+
+    def pack(self, weight: Tensor) -> torch_ops.PackedWeight:
+        options: dict[str, Any] = {"group_size": self.group_size, "symmetric": self.symmetric}
+        return torch_ops.pack(weight, self.format, **options)
+
+
+SCHEMES = {
+    "lossless": Scheme("lossless"),
+    "fp8": Scheme("fp8"),
+    "int8": Scheme("int8"),
+    "fp8+x": Scheme("fp8", quantize_x=True),
+    "int4": Scheme("int4"),
+    "mxfp4": Scheme("mxfp4"),
+    "fp8-block": Scheme("fp8", 128),
+    "fp8-block+x": Scheme("fp8", 128, quantize_x=True),
+    "int4-zeros": Scheme("int4", symmetric=False),
+}
+
+HUMMING_CONFIGS = {
+    "fp8": {"dtype": "float8e4m3"},
+    "int4": {"dtype": "int4", "group_size": 128},
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+}
+
+
+def ours(scheme: Scheme, weights: list[Tensor]) -> list[Layer]:
+    product = functools.partial(torch_ops.linear, quantize_x=scheme.quantize_x)
+    return [functools.partial(product, weight=weight) for weight in weights]
+
+
+def scaled_mm(weight: torch_ops.PackedWeight) -> list[Layer]:
+    """It gets x already quantized, so its time leaves out a kernel that ours includes."""
+    codes, scales, _ = weight.to_codes()
+    assert scales is not None
+    row_scales = scales.view(1, -1)
+
+    @functools.lru_cache(1)
+    def quantized(x: Tensor) -> tuple[Tensor, Tensor]:
+        token_scales = x.float().abs().amax(1, keepdim=True) / 448
+        return (x / token_scales).to(torch.float8_e4m3fn), token_scales
+
+    def product(codes: Tensor, x: Tensor) -> Tensor:
+        x_codes, token_scales = quantized(x)
+        return torch._scaled_mm(x_codes, codes.t(), token_scales, row_scales, out_dtype=x.dtype)
+
+    return [functools.partial(product, each) for each in _timing.copies_of(codes)]
+
+
+def int4pack_mm(weight: torch_ops.PackedWeight) -> list[Layer]:
+    codes, scales, _ = weight.to_codes()
+    assert scales is not None
+    unsigned = (codes + 8).byte() if codes.dtype == torch.int8 else codes
+    tiled = torch._convert_weight_to_int4pack(unsigned[:, ::2] << 4 | unsigned[:, 1::2], 8)
+    groups = torch.stack([scales.t(), 0 * scales.t()], dim=-1).to(weight.dtype).contiguous()
+
+    def product(tiled: Tensor, groups: Tensor, x: Tensor) -> Tensor:
+        return torch._weight_int4pack_mm(x, tiled, 128, groups)
+
+    return [functools.partial(product, each, groups.clone()) for each in _timing.copies_of(tiled)]
+
+
+def has_humming() -> bool:
+    return importlib.util.find_spec("humming") is not None
+
+
+def humming(name: str, dense: Tensor, count: int) -> list[Layer]:
+    """It rounds the dense weight in its own way."""
+    from humming.layer import HummingLayer
+
+    layer = HummingLayer(*dense.shape, dict(HUMMING_CONFIGS[name]), torch_dtype=dense.dtype).cuda()
+    layer.load_from_unquantized(dense)
+    layer.transform()
+    layers = [copy.copy(layer) for _ in range(count)]
+    for each in layers:
+        each._parameters = copy.deepcopy(layer._parameters)
+    return [functools.partial(each, use_pdl=True) for each in layers]
