@@ -48,8 +48,7 @@ class Row(NamedTuple):
         return self._replace(stock=round(self.stock, 3), ours=round(self.ours, 3))._asdict()
 
 
-def load_models(checkpoint: str | None, layers: int | None) -> Models:
-    """The stock model and an accelerated one over the same parameters."""
+def load_model(checkpoint: str | None, layers: int | None) -> Model:
     torch.manual_seed(0)
     factory: Any = transformers.AutoModelForCausalLM
     changes = {"num_hidden_layers": layers} if layers else {}
@@ -60,6 +59,12 @@ def load_models(checkpoint: str | None, layers: int | None) -> Models:
         with torch.device("cuda"):
             stock = factory.from_config(config, dtype=torch.bfloat16)
     stock.eval().generation_config.eos_token_id = None  # Every run writes all its tokens.
+    return stock
+
+
+def load_models(checkpoint: str | None, layers: int | None) -> Models:
+    """The stock model and an accelerated one over the same parameters."""
+    stock = load_model(checkpoint, layers)
     ours = copy.deepcopy(stock, {id(each): each for each in stock.parameters()})
     nn.accelerate(ours)
     return {"stock": stock, "ours": ours}

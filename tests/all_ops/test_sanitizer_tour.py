@@ -69,7 +69,7 @@ def test_packed_stops(index, variant):
     if rows == 128 and tokens == 64:
         plans.append(name(64, 8, 256, split=2))  # Two consumers share K.
     assert_row_exact(row, variant, torch.bfloat16, [3, tokens + 5], rows + 3, 576, plans)
-    assert_row_exact(row, variant, torch.bfloat16, [tokens + 5], 67 * rows, 131, plans[:1])
+    assert_row_exact(row, variant, torch.bfloat16, [tokens + 5], 67 * rows, 91, plans[:1])
 
 
 @pytest.mark.parametrize("variant", FEW, ids=str)

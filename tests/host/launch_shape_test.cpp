@@ -162,7 +162,7 @@ TEST(StorageLayout, HoldsAllThatIsReadOfPackedWeights) {
     if (!weight.format.has_groups()) return;
     const std::int64_t depth = k_tile_depth(operands);
     for (int first = 0; first < std::min(grid.k_tiles, 9); ++first) {
-      const std::int64_t end = std::min((first + ring.k_tiles_per_stage) * depth, layer.k);
+      const std::int64_t end = std::min(first + ring.k_tiles_per_stage, grid.k_tiles) * depth;
       const int size = weight.format.group_size;
       EXPECT_LT((end - 1) / size - first * depth / size, stage.groups);
     }

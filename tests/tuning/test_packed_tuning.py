@@ -151,19 +151,20 @@ def test_a_bad_entry_never_applies(cache_directory, prefix, old, new, message):
 @pytest.mark.filterwarnings("error:tune")
 @pytest.mark.parametrize("variant", FEW, ids=str)
 def test_a_winner_runs_for_its_own_format_only(variant):
-    x, (weight, values) = ternary(5, 1024), exact_weight(variant, 256, 1024, device="cuda")
-    stopwatch = _tuner.PlanStopwatch(256, 1024, torch.bfloat16, WeightFormat.of(weight))
+    k = 1024 if variant.format == "lossless" else 1100  # Dense rows of that length are unaligned.
+    x, (weight, values) = ternary(5, k), exact_weight(variant, 256, k, device="cuda")
+    stopwatch = _tuner.PlanStopwatch(256, k, torch.bfloat16, WeightFormat.of(weight))
     assert len({each._data.data_ptr() for each in stopwatch.weights}) == _tuner.MOST_WEIGHTS
     assert stopwatch.untuned_plan(x) == tuning.explain(x, stopwatch.weights[0]).plan
 
-    model = torch.nn.Linear(1024, 256)
+    model = torch.nn.Linear(k, 256)
     model.weight = torch.nn.Parameter(weight, requires_grad=False)
     [entry] = tuning.tune(model, batch_sizes=5, progress=False)
     _cache.activate_cache()
     assert _cache.active_entries(this_gpu()) == [entry]
     assert tuning.explain(x, weight) == f"{entry.plan}: the tuning cache names it"
     assert_equal(linear(x, weight), (x.double() @ values.T).bfloat16())
-    other_format = exact_weight(BY_NAME["int4-128"], 256, 1024, device="cuda")[0]
+    other_format = exact_weight(BY_NAME["int4-128"], 256, k, device="cuda")[0]
     for other in (weight.unpack(), other_format):
         assert "tuning cache" not in tuning.explain(x, other).reason
 

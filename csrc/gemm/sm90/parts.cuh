@@ -14,8 +14,8 @@
 //   first_tile()
 //   for_each_tile(visit)          calls visit(tile, is_last)
 //
-// A WeightPath<Config, Scheduler> takes weights from global memory to the tensor cores. In each
-// k-tile it owns `weight_bytes` for each weight, which the host derives from the WeightFormat.
+// A WeightPath<Config, Scheduler> takes weights from global memory to the tensor cores. Its room in
+// a stage follows from the WeightFormat: see storage_layout.h.
 //   static describe(launch, params, maps)
 //   WeightPath(block, params, maps)
 //   arrivals()                    how many arrivals it makes on each full barrier
@@ -24,17 +24,18 @@
 //   produce(scheduler, warp)      fills the stages (see Producer). After its last load it calls
 //                                 let_next_kernel_start(). It runs on one warp, or on three if the
 //                                 row has copiers at work or moves registers.
-//   begin(tile, consumer)         consumers, before a tile's first stage: the time to load scales
-//   acquire_stage()               consumers, when a stage is full
-//   multiply<kTokens>(sums, k_tile, consumer, k)
-//                                 consumers: issues the products of the block's k-th k-tile, which
-//                                 overwrite the sums if k is 0, and commits one or more groups
-//   finish(sums, tile, consumer)  consumers, when all their groups have completed, and before
-//                                 split-K adds up. All kMmaTiles hold sums, an up weight's too.
+//   with_multiplier(tile, consumer, run)      consumers: calls run(a multiplier for that tile)
 //
-// The last group of multiply() is still in flight at its next call. A path that gives wgmma its
-// weights in registers must leave those alone until then, and ptxas does not warn. So commit each
-// half of a k-tile from registers of its own, and follow each commit with wgmma::wait<1>().
+// A multiplier whose products stay in flight from one stage to the next has:
+//   acquire_stage()               called when a stage is full
+//   issue_k_tile<kTokens>(sums, k_tile, k)
+//                                 commits the block's k-th k-tile as one wgmma group, which
+//                                 overwrites the sums if k is 0
+// One that works on registers between its products has instead:
+//   multiply_stage<kTokens>(sums, k_tile, first, end)
+//                                 adds those k-tiles to the sums, and leaves nothing in flight
+// Both have:
+//   finish(sums)                  after the last stage, and before split-K adds up
 //
 // An Epilogue<Config, Scheduler> takes the sums to memory.
 //   static describe(launch, params, maps)

@@ -54,7 +54,7 @@ int overread_bytes(const StorageNeeds& needs, const RingLayout& ring) {
 
 PackedStageLayout PackedStageLayout::of(const packed::Layout& weight, Operands operands,
                                         Extent tile, int k_tiles) {
-  // What TMA needs, and what the 64-byte swizzle does.
+  // TMA needs 128, and wgmma's 64-byte swizzle 512.
   const int alignment_bytes = operands == Operands::kFloat8 ? 512 : 128;
   const int depth = k_tile_depth(operands);
   PackedStageLayout stage{};
@@ -64,7 +64,9 @@ PackedStageLayout PackedStageLayout::of(const packed::Layout& weight, Operands o
   if (const int size = weight.format.group_size; size > 0) {
     // A stage starts at any k-tile, which may be a larger group's last.
     const std::int64_t reach = k_tiles * depth + std::max(0, size - depth);
-    stage.groups = static_cast<int>(std::min(ceil_div(reach, size), weight.groups()));
+    // The last k-tile reads all of its groups, also one beyond K. TMA fills that with zeros.
+    const std::int64_t all = ceil_div(round_up(weight.k, depth), size);
+    stage.groups = static_cast<int>(std::min(ceil_div(reach, size), all));
     if (operands == Operands::kFloat8) {
       stage.token_scales_bytes = k_tiles * tile.tokens * static_cast<int>(sizeof(float));
     }
@@ -102,7 +104,7 @@ std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
   const std::int64_t fills =
       std::int64_t{needs.tiles_per_block} * ceil_div(k_tiles, ring.k_tiles_per_stage);
   const int fitting = std::min((budget_bytes - behind_ring_bytes) / ring.stage_bytes, kMaxStages);
-  // A stage is released only once the next one is full, so a ring of one can be filled only once.
+  // A stage may be held until the next one is full, so a ring of one can be filled only once.
   if (fitting < std::min<std::int64_t>(fills, 2) || partials_bytes > budget_bytes) return {};
   ring.stages = static_cast<int>(std::min<std::int64_t>(fills, fitting));
 
