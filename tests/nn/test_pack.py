@@ -362,6 +362,4 @@ def test_the_report_says_which_packed_layers_our_kernel_takes():
     report = quietly_packed(model)
     assert report.replaced["0.0"] == "bfloat16 on cuda"
     assert "unpacked a slice at a time" in report.unserved["1.0"]
-    report = nn.accelerate(model.half())
-    assert "packed for the other 16-bit dtype" in report.unserved["0.0"]
-    assert "1.0" not in report.unserved
+    assert nn.accelerate(model.half()).unserved == {}

@@ -14,7 +14,8 @@ bool resembles_measurement(const LinearProblem& problem, const Plan& plan) {
     return !a.transposed && a.has_aligned_rows() == b.has_aligned_rows();
   };
   return !problem.quantize_x && alike(problem.x, measured.x) &&
-         (problem.weight_format.is_packed() || alike(problem.weight, measured.weight)) && alike(problem.out, measured.out) &&
+         (problem.weight_format.is_packed() || alike(problem.weight, measured.weight)) &&
+         alike(problem.out, measured.out) &&
          (std::holds_alternative<Sm90Plan>(plan) ||
           (problem.activation == Activation::kNone && problem.out_dtype == problem.dtype));
 }

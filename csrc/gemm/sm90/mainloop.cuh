@@ -1,6 +1,6 @@
 // A consumer's pass over K.
 //
-// Every output element is summed in one order, 16 products at a time with K ascending, whatever
+// Every output element is summed in one order, an instruction at a time with K ascending, whatever
 // the tile. So without split-K a token's bits do not depend on the plan, which is all that batch
 // invariance takes.
 #pragma once
@@ -26,7 +26,7 @@ class Mainloop {
                                                           (has_peer_ ? lane() : 0))) {}
 
   // Returns with the last stage unreleased. Either the caller releases it, or the epilogue borrows
-  // it and the next tile releases it after its first k-tile.
+  // it and the next tile releases it once it is under way.
   __device__ __forceinline__ void multiply(Accumulators& sums, WorkTile tile) {
     weights_.with_multiplier(tile, consumer_, [&](auto multiplier) __attribute__((always_inline)) {
       find_width(multiplier, sums, tile.tokens);

@@ -27,7 +27,7 @@ __device__ __forceinline__ WorkTile reduce_across_splits(const Block& block, int
   const int consumer = warp / 4;
   const int fragments = ceil_div(tile.tokens, kFragmentTokens);
   const int share = block.storage.layout().partials.fragments;
-  // A second consumer of the same features is as many senders again, and receives nothing.
+  // When two consumers share K, each block sends two partial sums, and only consumer 0 receives.
   const int senders = shape.split_k * Config::consumers_along_k(block.storage.layout());
   const int receiver = Config::consumers_along_k(block.storage.layout()) > 1 ? 0 : consumer;
 

@@ -57,7 +57,7 @@ class Estimate {
     double us = (full_waves > 0 ? full_waves * wave_us(wave_) : 0) + (rest > 0 ? wave_us(rest) : 0);
     const double occupancy = std::min(1.0, all_blocks_ / sm_count_);
     if (shares_sm_) {
-      us *= 1 + occupancy * (cluster_.blocks() > 1 ? model_.crowding : model_.lone_crowding);
+      us *= 1 + occupancy * crowding();
     } else {
       us += occupancy * model_.exclusive_sm_us;
     }
@@ -67,6 +67,12 @@ class Estimate {
   }
 
  private:
+  [[nodiscard]] double crowding() const {
+    if (cluster_.blocks() == 1) return model_.lone_crowding;
+    return model_.crowding + (cluster_.blocks() % 2 == 1 ? model_.odd_crowding : 0) +
+           (one_wave_ ? 0 : model_.wave_crowding);
+  }
+
   [[nodiscard]] double wave_us(int clusters) const {
     const double blocks = clusters * cluster_.blocks();
     const bool doubled = clusters > resident_;

@@ -51,7 +51,7 @@ struct Strip {
     return reinterpret_cast<const Value*>(rows.data) + in_weight * packed::kStripRows;
   }
 
-  // What Decoder::begin() waits for.
+  // Prefetches what Decoder::begin() reads.
   __device__ __forceinline__ void prefetch_to_l2(WeightEncoding encoding) const {
     if (encoding == WeightEncoding::kLossless) {
       device::prefetch_to_l2(row_values<std::uint8_t>());

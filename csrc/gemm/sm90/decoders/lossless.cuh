@@ -1,5 +1,5 @@
 // bfloat16 from 12 bits. The few values outside their row's 16 exponents are patched into the
-// registers, so the tensor cores get the dense weight's very bits, and give the dense kernel's.
+// registers, so the tensor cores get the dense weight's very bits.
 #pragma once
 
 #include "gemm/sm90/decoders/decoder.cuh"
@@ -28,6 +28,7 @@ class Escapes {
       const std::uint32_t next = __shfl_sync(kAllLanes, window_, index_++);
       apply(half_tile - span * kSpanHalfTiles, fragments);
       escape_ = next;
+      // An escape's top bits are its half tile. If this span has another window, that is due now.
       const int window_end = next_first_ > 0 ? 0 : kSpanHalfTiles;
       due_ = span * kSpanHalfTiles + (next == packed::kNoEscape ? window_end : next >> 25);
     }
@@ -35,9 +36,9 @@ class Escapes {
 
  private:
   static constexpr unsigned kSpanHalfTiles = 2 * packed::kSpanTiles;
-  static constexpr int kWindow = kWarpThreads - 1;  // The last lane ends a full one.
+  static constexpr int kWindow = kWarpThreads - 1;  // The last lane always holds kNoEscape.
 
-  // It matches no register if it is none, or if it lies in a k-tile that others multiply.
+  // Does nothing if escape_ is kNoEscape, or lies in a k-tile that this warp skips.
   __device__ __forceinline__ void apply(unsigned half_tile_in_span, HalfTile& fragments) const {
     const std::uint32_t target = escape_ >> 17 ^ (half_tile_in_span << 8 | lane_);
     const std::uint32_t selectors = (escape_ >> 16 & 1) != 0 ? 0x5410 : 0x3254;

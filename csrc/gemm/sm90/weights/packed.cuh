@@ -69,8 +69,8 @@ class PackedMultiplier {
       decode(k, 0, halves[0]);
       multiply<kTokens>(sums, x, 0, halves[0]);
       decode(k, 1, halves[1]);
-      load_k_tile(
-          min(k + turns_.step, last));  // Loading the last one again is cheaper than a branch.
+      // Loading the last one again is cheaper than a branch.
+      load_k_tile(min(k + turns_.step, last));
       multiply<kTokens>(sums, x, 1, halves[1]);
       k_tile.advance(turns_.step);
       k += turns_.step;

@@ -39,7 +39,7 @@ struct PackedStage : PackedStageLayout {
   __device__ __forceinline__ int groups_of(int weight) const {
     return codes_of(weight) + codes_bytes;
   }
-  // Subtract that of the stage's first k-tile.
+  // Counts from the weight's first group, so subtract the value for the stage's first k-tile.
   __device__ __forceinline__ SharedAddress group_offset(int k) const {
     return static_cast<SharedAddress>(k >> group_shift) * step_bytes;
   }

@@ -9,8 +9,7 @@
 // CODES are [strip][k-tile][vector][lane][16 bytes], in the order in which the tensor cores take
 // them from registers: see FragmentIndex.
 //   fp8, int8  Vector pair % 2 has the byte at 4 step + 2 (pair / 2) + half. The lanes are
-//   swizzled,
-//              which makes a k-tile 16 rows of 64 bytes that wgmma can also read as they lie.
+//              swizzled, which makes a k-tile 16 rows of 64 bytes that wgmma can also read.
 //   int4       A lane's word `step` has the code at bit 16 half + 4 pair.
 //   mxfp4      The same word and half, with the bits at mx_magnitude_bit and mx_sign_bit.
 //   lossless   Three vectors. Low bytes are whole: vector step / 2, byte 8 (step % 2) + 2 pair +
@@ -21,8 +20,8 @@
 // GROUPS are [group][strip][16 scales, then 16 zero points of a byte if it has them]. fp32 scales
 // are in row order. All else is in the order 0, 8, 1, 9, ..., since a lane holds rows r and r + 8.
 //
-// ROWS, in order, have an fp32 factor, or if it is lossless a base of 0 to 120 in a byte. A weight
-// is
+// ROWS, in order, have an fp32 factor, or if it is lossless a base of 0 to 120 in a byte.
+// A weight is
 //   without groups      code * factor
 //   16-bit scales       (code - zero point) * scale * factor
 //   exponents           code * 2^(exponent - 254) * factor

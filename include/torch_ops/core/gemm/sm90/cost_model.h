@@ -61,6 +61,9 @@ struct CostModel {
   double escape_instructions = 0;
   double block_scaling = 0;  // What scales add to the work for each token, with quantize_x.
   double first_stage_us_per_mb = 0;
+  // Added to `crowding`. A block that decodes suffers more from sharing its SM with another.
+  double odd_crowding = 0;   // Clusters of 3, 5 or 7 blocks land the least evenly.
+  double wave_crowding = 0;  // A later cluster starts only when all of its places are free.
 
   static const CostModel& of(Operands operands);
 

@@ -126,7 +126,7 @@ inline constexpr auto kKernels = [] {
       KernelRow{kPackedWeights, kOneLayer, kGated, {1, 2, 64, 2}, {8, 16}},
       KernelRow{kPackedWeights, kOneLayer, kGated, {2, 2, 128, 1, 240}, {64, 32}},
 
-      // These hold a second set of sums.
+      // These need registers for one k-tile's sums beside the totals.
       KernelRow{kFloat8Weights, kSiblings, kStandard, {1, 1, 64, 2}, {16, 16}},
       KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 1, 64, 2}, {16, 16}},
       KernelRow{kFloat8Weights, kSiblings, kStandard, {2, 1, 128, 1, 240}, {80, 16}},

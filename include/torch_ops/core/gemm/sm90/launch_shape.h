@@ -25,8 +25,8 @@ struct LaunchShape {
   int weight_piece_bytes;
   std::int64_t repacked_weight_bytes;
   std::int64_t repacked_x_bytes;
-  // In one copy. A narrow k-tile of 4-bit codes is multiplied faster than a warp can issue a copy
-  // for it.
+  // One TMA copy brings a whole stage of x, since a narrow k-tile of 4-bit codes is multiplied
+  // faster than a warp can issue a copy for it.
   bool loads_x_by_stage = false;
   WeightFormat format{};
 };

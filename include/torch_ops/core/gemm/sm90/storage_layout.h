@@ -8,8 +8,7 @@
 //
 // Packed weights come a stage at a time, and lie behind k-tiles that hold only x:
 //
-//   a stage  = | k-tile | k-tile | ... | codes | groups | (up weight's codes | groups) | (x's
-//   scales) |
+//   a stage  = | k-tile | k-tile | ... | codes | groups | (up's codes | groups) | (x's scales) |
 #pragma once
 
 #include <cstdint>
