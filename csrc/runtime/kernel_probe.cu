@@ -1,4 +1,7 @@
 // All portable kernels are built for the same targets, so an empty one answers for the others.
+#include <map>
+#include <mutex>
+
 #include "torch_ops/runtime/context.h"
 #include "torch_ops/runtime/cuda_check.h"
 #include "torch_ops/runtime/launch.h"
@@ -15,6 +18,18 @@ void check_kernels_load(int device) {
   const SetUpDuringCapture set_up;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, probe_kernel), "load a kernel");
+}
+
+int portable_code_capability() {
+  static std::mutex mutex;
+  static auto& by_device = *new std::map<int, int>;
+  const int device = current_device();
+  const std::scoped_lock lock(mutex);
+  if (const auto found = by_device.find(device); found != by_device.end()) return found->second;
+  const SetUpDuringCapture set_up;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, probe_kernel), "load a kernel");
+  return by_device[device] = attributes.ptxVersion;
 }
 
 int resident_clusters(int cluster_blocks, cudaStream_t stream) {

@@ -1,8 +1,7 @@
 #include "torch_ops/runtime/launch.h"
 
 #include <limits>
-#include <map>
-#include <mutex>
+#include <utility>
 
 #include "torch_ops/runtime/context.h"
 #include "torch_ops/runtime/cuda_check.h"
@@ -10,19 +9,10 @@
 namespace torch_ops::runtime {
 namespace {
 
-// Asks about the code and not the GPU: a Hopper may be running older PTX, which has no wait in it.
-// All portable kernels are built for the same targets, so one answers for the others.
-bool can_wait_for_previous_kernel(const void* kernel) {
-  static std::mutex mutex;
-  static auto& by_device = *new std::map<int, bool>;
-  const int device = current_device();
-  const std::scoped_lock lock(mutex);
-  if (const auto found = by_device.find(device); found != by_device.end()) return found->second;
-  const SetUpDuringCapture set_up;
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
-  return by_device[device] = attributes.ptxVersion >= 90;
-}
+thread_local struct {
+  cudaStream_t stream;
+  double idle_dram_us;
+} short_kernel;
 
 void launch(const void* kernel, const Grid& grid, bool starts_early, int cluster_blocks,
             cudaStream_t stream, void** arguments) {
@@ -53,6 +43,14 @@ void launch(const void* kernel, const Grid& grid, bool starts_early, int cluster
 
 }  // namespace
 
+void note_short_kernel(cudaStream_t stream, double idle_dram_us) {
+  short_kernel = {stream, idle_dram_us};
+}
+
+double take_idle_dram_us(cudaStream_t stream) {
+  return short_kernel.stream == stream ? std::exchange(short_kernel.idle_dram_us, 0) : 0;
+}
+
 std::size_t allow_all_shared_memory_untyped(const void* kernel) {
   const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
@@ -62,7 +60,8 @@ std::size_t allow_all_shared_memory_untyped(const void* kernel) {
 
 void launch_early_untyped(const void* kernel, const Grid& grid, cudaStream_t stream,
                           void** arguments) {
-  launch(kernel, grid, can_wait_for_previous_kernel(kernel), 1, stream, arguments);
+  // A Hopper may be running older PTX, which has no wait in it.
+  launch(kernel, grid, portable_code_capability() >= 90, grid.cluster_blocks, stream, arguments);
 }
 
 void launch_clusters_early(const void* kernel, const Grid& grid, int cluster_blocks,

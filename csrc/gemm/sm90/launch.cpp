@@ -5,6 +5,7 @@
 #include "gemm/sm90/quantize_x.h"
 #include "gemm/sm90/repack.h"
 #include "torch_ops/core/gemm/sm90/quantized_x.h"
+#include "torch_ops/runtime/knob.h"
 #include "torch_ops/runtime/launch.h"
 
 namespace torch_ops::sm90 {
@@ -71,8 +72,9 @@ int Launch::prefetched_k_tiles() const {
   // Decoding makes that gap longer. But 4-bit codes are decoded no faster than they arrive, so
   // there a head start is of no use.
   const int bits = code_bits(group.first().weight_format.encoding);
-  const int bytes_per_sm = (bits == 16 || bits == 4 ? 44 : 72) * 1024;
-  constexpr int kMostBytesPerBlock = 128 * 1024;
+  const int bytes_per_sm =
+      (bits == 16 || bits == 4 ? 44 : 72) * 1024 + static_cast<int>(idle_dram_us * 1024);
+  const int kMostBytesPerBlock = 128 * 1024 + static_cast<int>(idle_dram_us * 1024);
   const TileGrid& grid = shape.grid;
   const int clusters =
       std::min(grid.cluster_tiles.features, device.resident_clusters[grid.cluster.blocks()]);
@@ -87,10 +89,15 @@ int Launch::prefetched_k_tiles() const {
 
 void Launch::run(const void* kernel, void* params) const {
   const int cluster_blocks = shape.grid.cluster.blocks();
+  int shared_bytes = shape.storage.total_bytes();
+  if (idle_dram_us > 0 && shape.clusters <= device.resident_clusters[cluster_blocks] &&
+      knob("PAD", 1)) {
+    shared_bytes = std::max(shared_bytes, kHalfSmSharedBytes + 1024);
+  }
   const runtime::Grid grid{
       .blocks = shape.clusters * cluster_blocks,
       .threads = dim3(kKernels[shape.kernel].threads(shape.weight_piece_bytes > 0)),
-      .shared_bytes = static_cast<std::size_t>(shape.storage.total_bytes())};
+      .shared_bytes = static_cast<std::size_t>(shared_bytes)};
   runtime::launch_clusters_early(kernel, grid, cluster_blocks, stream, &params);
 }
 

@@ -32,6 +32,7 @@ struct Launch {
   std::span<const LinearPointers> pointers;  // For each layer of the group.
   char* free_workspace;
   cudaStream_t stream;
+  double idle_dram_us;  // While the previous kernel runs, if that is a short one of ours.
 
   // A 16-bit [rows, K] matrix. If TMA cannot address it, it is first copied to the workspace.
   runtime::TmaMatrix dense_operand(const void* data, const MatrixLayout& layout, std::int64_t rows);

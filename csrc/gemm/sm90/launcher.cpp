@@ -2,6 +2,7 @@
 
 #include "gemm/group_launcher.h"
 #include "gemm/sm90/compiled_kernels.h"
+#include "torch_ops/runtime/launch.h"
 
 namespace torch_ops::sm90 {
 namespace {
@@ -21,7 +22,13 @@ class Launcher final : public GroupLauncher {
  private:
   void run(std::span<const LinearPointers> layers, void* workspace,
            cudaStream_t stream) const override {
-    Launch launch{group(), device_, shape_, layers, static_cast<char*>(workspace), stream};
+    Launch launch{group(),
+                  device_,
+                  shape_,
+                  layers,
+                  static_cast<char*>(workspace),
+                  stream,
+                  runtime::take_idle_dram_us(stream)};
     kernel_.launch(launch);
   }
 

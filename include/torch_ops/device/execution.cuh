@@ -81,4 +81,9 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// From Hopper on. The address and the size are multiples of 16.
+__device__ __forceinline__ void prefetch_to_l2(const void* first, std::uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+}
+
 }  // namespace torch_ops::device

@@ -87,6 +87,16 @@ __device__ __forceinline__ void wait_for_async_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+__device__ __forceinline__ void commit_async_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Until at most the newest kPending of this thread's groups are in flight.
+template <int kPending>
+__device__ __forceinline__ void wait_for_async_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Barrier 0 belongs to __syncthreads.
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -14,10 +14,21 @@ struct Grid {
   dim3 threads;
   std::size_t shared_bytes = 0;  // Dynamic.
   int shared_percent = -1;  // Of an SM's memory; the rest is L1. By default the driver decides.
+  int cluster_blocks = 1;   // Along x. More than 1 needs Hopper.
 };
 
 // Throws what a launch would if this build has no code that the device can run.
 void check_kernels_load(int device);
+
+// The compute capability, as 90, that the current device's portable kernels were compiled for. It
+// is below the GPU's own where that runs older code.
+int portable_code_capability();
+
+// Tells this thread's next launch on the stream that it follows a kernel which leaves DRAM idle for
+// about so long. It changes only how that launch starts, never its result.
+void note_short_kernel(cudaStream_t stream, double idle_dram_us);
+// That time, once, or else 0.
+double take_idle_dram_us(cudaStream_t stream);
 
 // How many clusters of this size the stream's SMs hold at once, with one block on each SM.
 int resident_clusters(int cluster_blocks, cudaStream_t stream);
