@@ -73,7 +73,7 @@ int Launch::prefetched_k_tiles() const {
   // there a head start is of no use.
   const int bits = code_bits(group.first().weight_format.encoding);
   const int bytes_per_sm =
-      (bits == 16 || bits == 4 ? 44 : 72) * 1024 + static_cast<int>(idle_dram_us * 1024);
+      knob("PRE", bits == 16 || bits == 4 ? 44 : 72) * 1024 + static_cast<int>(idle_dram_us * 1024);
   const int kMostBytesPerBlock = 128 * 1024 + static_cast<int>(idle_dram_us * 1024);
   const TileGrid& grid = shape.grid;
   const int clusters =
