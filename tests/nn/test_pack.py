@@ -138,6 +138,18 @@ def test_lossy_formats_spare_routers_and_heads(format):
     assert len(packed_names(model)) == 5 - len(spared)
 
 
+def test_a_gates_own_layer_and_a_compiled_models_head_are_spared():
+    parts = {name: layers(256, 64) for name in ("gate", "experts", "shared_mlp")}
+    model = torch.compile(ModuleDict({"moe": ModuleDict(parts), "output": Linear(256, 64)}))
+    assert [*quietly_packed(model).not_packed] == ["_orig_mod.moe.gate.0", "_orig_mod.output"]
+
+
+def test_a_call_that_packs_nothing_says_so_first():
+    for model in (layers(4, 4), torch.nn.ReLU()):
+        assert repr(quietly_packed(model)).startswith("This call packed nothing.")
+        assert "packed nothing" not in repr(nn.accelerate(model))
+
+
 @pytest.mark.parametrize("tie", [lambda weight: weight, lambda weight: Parameter(weight.data)])
 def test_shared_weights_stay_shared(tie):
     model = layers(256, 256, 256, 256, 256, 256).append(Embedding(256, 256).bfloat16())
@@ -299,10 +311,26 @@ def test_layers_that_differ_in_quantize_x_run_apart():
     assert nn.accelerate(model).fused == {}
 
 
+def test_a_second_call_leaves_quantize_x_on():
+    model, _ = packed_glu("cpu", quantize_x=True, skip="down")
+    quietly_packed(model, "fp8")
+    assert (model.up.quantize_x, model.down.quantize_x) == (True, False)
+
+
 def saved_and_loaded(value, **options):
     file = io.BytesIO()
     torch.save(value, file)
     return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+def test_what_was_frozen_while_packed_stays_frozen():
+    model = layers(128, 128, 128, 128)
+    quietly_packed(model)
+    model[0].requires_grad_(False)
+    model[1].weight.requires_grad = False
+    model = saved_and_loaded(copy.deepcopy(model.cpu().half()), weights_only=False)
+    nn.unpack(model, progress=False)
+    assert [layer.weight.requires_grad for layer in model] == [False, False, True]
 
 
 def by_state_dict(model):

@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCachePickler
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tests.support.oracle import assert_equal, our_calls, ternary
-from tests.support.packed import BY_NAME, exact_weight
+from tests.support.packed import BY_NAME, exact_weight, in_12_bits
 from torch_ops import PackedWeight, gated_linear, linear, linear_multi, pack
 
 
@@ -126,3 +128,35 @@ def test_aot_inductor(device, tmp_path):
     program = torch.export.export(model, arguments)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
     assert_equal(torch._inductor.aoti_load_package(path)(*arguments), model(*arguments))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.filterwarnings("ignore:PackedWeight.copy_")
+def test_an_exported_graph_never_misreads_a_loaded_weight(strict, assign):
+    model, arguments = Model(), inputs(5)
+    exported = torch.export.export(Model(), arguments, strict=strict).module()
+    crowded = torch.ones(64, 128).bfloat16()
+    crowded[0, :40] = 0
+    model.a = nn.Parameter(in_12_bits(crowded), requires_grad=False)
+    exported.load_state_dict(model.state_dict(), assign=assign)
+    assert_equal(exported(*arguments), model(*arguments))
+
+    of_the_same_size = exact_weight(BY_NAME["int8-row"], 64, 128)[0]
+    exported.load_state_dict(model.state_dict() | {"c": of_the_same_size}, assign=assign)
+    with pytest.raises(RuntimeError, match="layout that this graph was exported with"):
+        exported(*arguments)
+
+
+def test_the_compilers_cache_key_tells_layouts_apart():
+    def key(weight):
+        pickler = AOTAutogradCachePickler(torch.fx.symbolic_trace(nn.Identity()))
+        return pickler.get_hash(FakeTensorMode().from_tensor(weight))
+
+    dense = torch.randn(128, 256).bfloat16()
+    crowded = dense.clone()
+    crowded[0, :40] = 0
+    weights = [pack(each, "lossless") for each in (dense, crowded, dense.relu())]
+    weights += [pack(dense, "int8"), pack(dense, "fp8")]
+    assert len({*map(key, weights)}) == len(weights)
+    assert key(weights[0]) == key(weights[0].clone())

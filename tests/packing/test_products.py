@@ -195,3 +195,33 @@ def test_bad_arguments():
     ]:
         with pytest.raises(RuntimeError, match=message):
             call()
+
+
+def test_pytorchs_out_out_dtype_and_broadcast_bias():
+    weight, value = exact_weight(BY_NAME["int4-32"], 16, 64)
+    x, bias = ternary(4, 64, device="cpu"), ternary(16, device="cpu")
+    product, out = in_float64(x, value), x.new_empty(0)
+    assert torch.addmm(bias, x, weight.t(), out=out) is out
+    assert_equal(out, (product + bias).bfloat16())
+    assert_equal(torch.mm(x, weight.t(), out_dtype=torch.float32), product.float())
+    assert_equal(torch.addmm(bias, x, weight.t(), torch.float32), (product + bias).float())
+    for other in (x.new_ones(1), ternary(4, 16, device="cpu")):
+        assert_equal(F.linear(x, weight, other), product.bfloat16() + other)
+    with pytest.raises(RuntimeError, match=r"out in torch.bfloat16 on cpu, got torch.int32"):
+        torch.mm(x, weight.t(), out=out.int())
+    for function in (linear, F.linear):
+        with pytest.raises(RuntimeError, match="shape"):
+            function(out, weight.t(), x.new_ones(7, 1, 64))
+
+
+def test_the_plan_unpack_takes_weights_in_16_bits():
+    x, dense = ternary(4, 64, device="cpu"), ternary(16, 64, device="cpu")
+    pruned, small = pack(dense, "lossless"), exact_weight(BY_NAME["int4-32"], 16, 64)[0]
+    for call in (
+        lambda plan: linear(x, pruned, plan=plan),
+        lambda plan: linear(x, pruned, plan=plan, out=x.new_empty(4, 16)),
+        lambda plan: gated_linear(x, pruned, pruned, plan=plan),
+        lambda plan: gated_linear(x, small, dense, plan=plan),
+        lambda plan: linear_multi(x, [small, dense, pruned], plan=plan),
+    ):
+        assert_equal(call("unpack"), call(None))

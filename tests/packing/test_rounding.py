@@ -217,3 +217,13 @@ def test_the_gpu_packs_as_the_cpu_does_in_little_memory(variant):
     assert torch.cuda.max_memory_allocated() - before - packed.nbytes < 600 * 2**20
     last = weight[-128:]
     assert_equal(packed.unpack()[-128:].cpu(), variant.pack(last.cpu()).unpack())
+
+
+def test_a_group_of_k_is_a_row_for_fp8_too_but_128_is_a_block():
+    for k, scales in [(512, (256, 1)), (128, (2, 1))]:
+        assert pack(torch.randn(256, k), "fp8", group_size=k).to_codes()[1].shape == scales
+
+
+def test_symmetric_is_a_bool():
+    with pytest.raises(TypeError, match="a bool as symmetric, got 'False'"):
+        pack(torch.ones(4, 32), "int4", symmetric="False")

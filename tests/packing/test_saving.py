@@ -80,3 +80,9 @@ def test_a_file_of_version_1_still_loads():
     for weight, value in stored:
         assert type(weight) is PackedWeight
         assert_equal(value_of(weight), value.double())
+
+
+def test_safetensors_is_told_to_unpack(tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    with pytest.raises(RuntimeError, match=r"nn\.unpack"):
+        safetensors.save_file({"w": pack(torch.ones(4, 32), "int8")}, tmp_path / "file")

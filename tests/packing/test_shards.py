@@ -5,7 +5,9 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.integration.test_distributed import run_ranks
 from tests.support.oracle import assert_equal, in_float64, ternary
@@ -96,6 +98,18 @@ def test_a_write_through_a_shard_is_never_lost():
     assert torch.equal(parameter.copy_(new), new)
 
 
+def test_experts_follow_a_change_of_their_stacks_groups():
+    stack = exact_weight(BY_NAME["fp8-tensor"], 2, 32, 64)[0]
+    new, values = exact_weight(BY_NAME["fp8-row"], 2, 32, 64)
+    first, last = stack[0], stack[1:][0]
+    stack.copy_(new)
+    assert_holds(first, values[0])
+    del stack
+    with pytest.warns(UserWarning, match="moves to new memory"):
+        first.copy_(exact_weight(BY_NAME["fp8-tensor"], 32, 64)[0])
+    assert_holds(last, values[1])
+
+
 def test_a_shard_does_not_keep_the_whole_weight_in_memory():
     weight = exact_weight(BY_NAME["int4-32"], 32, 64)[0]
     whole = weakref.ref(weight._data)
@@ -125,5 +139,33 @@ def distribute_and_multiply(mesh, device):
                 assert_equal(whole.grad.full_tensor(), value.sum(0).float().expand(5, -1))
 
 
-def test_distribute_tensor(tmp_path):
-    run_ranks((2,), "cpu", tmp_path, [distribute_and_multiply])
+def train_in_parallel(mesh, device):
+    torch.manual_seed(0)
+    weight, value = exact_weight(BY_NAME["fp8-row"], 64, 128, dtype=torch.float32)
+    x = ternary(5, 128, dtype=torch.float32, device="cpu")
+
+    def layer():
+        made = torch.nn.Linear(128, 64)
+        made.weight = torch.nn.Parameter(weight, requires_grad=False)
+        torch.nn.init.zeros_(made.bias)
+        return torch.nn.Sequential(made)
+
+    with pytest.raises(NotImplementedError, match=r"FSDP.*ignored_params"):
+        fully_shard(layer(), mesh=mesh)
+    sharded, replicated = layer(), layer()
+    fully_shard(sharded, mesh=mesh, ignored_params={sharded[0].weight})
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(replicated, ["0.weight"])
+    for model in (sharded, DistributedDataParallel(replicated)):
+        result = model(x)
+        assert_equal(result, in_float64(x, value).float())
+        result.sum().backward()
+    assert_equal(sharded[0].bias.grad.full_tensor(), replicated[0].bias.grad)
+
+    with pytest.raises(RuntimeError, match=r"got a sharded \(DTensor\) one"):
+        linear(x, distribute_tensor(weight, mesh, [Shard(0)]), quantize_x=True)
+    one_row = distribute_tensor(weight[:1], mesh, [Shard(0)], src_data_rank=None)
+    assert len(one_row.to_local()) == 1 - mesh.get_rank()
+
+
+def test_distributed(tmp_path):
+    run_ranks((2,), "cpu", tmp_path, [distribute_and_multiply, train_in_parallel])

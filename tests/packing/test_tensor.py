@@ -162,6 +162,24 @@ def test_it_stays_frozen():
     assert (len(caught), parameter.requires_grad, weight.requires_grad) == (2, False, False)
 
 
+def test_a_trainable_source_leaves_it_frozen():
+    weight, source = pack(gaussian(16, 128), "int8"), nn.Parameter(gaussian(16, 128))
+    weight[:] = source
+    assert weight.copy_(source) is weight
+    assert (weight.is_leaf, weight.requires_grad) == (True, False)
+    assert torch.equal(weight, pack(source, "int8"))
+    assert not weight.copy_(0).unpack().any()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_it_cannot_be_a_dense_parameters_data(mode):
+    dense = gaussian(16, 128)
+    parameter = nn.Parameter(dense.clone())
+    with mode(), pytest.raises(RuntimeError, match="incompatible tensor type"):
+        parameter.data = pack(dense, "int8")
+    assert_equal(parameter.detach().clone(), dense)
+
+
 def test_backward_notices_that_the_weight_was_overwritten():
     weight = pack(gaussian(16, 128), "int8")
     result = linear(gaussian(3, 128).requires_grad_(), weight)
@@ -201,6 +219,8 @@ def test_inference_mode_on_either_side():
         lambda w: torch.zeros(16, 128).add_(w),
         lambda w: nn.init.normal_(w),
         lambda w: setattr(w, "data", w.unpack()),
+        lambda w: w.new_zeros(8, 128),
+        lambda w: w.new_empty(w.shape),
         lambda w: w.numpy(),
         lambda w: w.tolist(),
     ],

@@ -17,9 +17,6 @@ from torch_ops.nn._report import Report
 from torch_ops.packing import PackedWeight
 from torch_ops.packing._scheme import Format, GroupSize
 
-# On a layer. A packed weight takes no gradient, and `unpack` gives that back.
-_WAS_TRAINABLE = "_weight_required_grad"
-
 
 def pack(
     model: Module,
@@ -42,7 +39,8 @@ def pack(
         format: ``"lossless"``, ``"fp8"``, ``"int8"``, ``"int4"`` or ``"mxfp4"``.
         group_size: As in ``torch_ops.pack``.
         symmetric: Likewise.
-        quantize_x: Has the fp8 layers round their inputs to FP8 too, as in ``linear``.
+        quantize_x: Has the fp8 layers round their inputs to FP8 too, as in ``linear``. False
+            leaves those of an earlier call as they are.
         skip: Modules to leave as they are, by the ends of their names, with ``*`` for anything:
             ``["down_proj", "layers.0", "layers.*.self_attn"]``.
         batch_invariant: As in ``accelerate``.
@@ -70,16 +68,20 @@ def pack(
             errors |= dict.fromkeys(layers, error)
         else:
             not_packed |= dict.fromkeys(layers, f"{format} would not make it much smaller")
-    if format == "fp8":
+    if quantize_x:
         for layer in {*model.modules()} - skipped:
             weight = layer._parameters.get("weight")
             if isinstance(weight, PackedWeight) and weight.format == "fp8":
-                vars(layer)["quantize_x"] = quantize_x
+                vars(layer)["quantize_x"] = True
 
     report = accelerate_as("nn.pack", model, batch_invariant)
     not_packed = {name: why for name, why in not_packed.items() if name not in report.packed}
     return dataclasses.replace(
-        report, not_packed=not_packed, bytes_saved=bytes_saved, relative_errors=errors
+        report,
+        not_packed=not_packed,
+        bytes_saved=bytes_saved,
+        relative_errors=errors,
+        _of_pack=True,
     )
 
 
@@ -130,8 +132,8 @@ def _pack_shared_weight(layers: list[Module], options: dict[str, Any]) -> tuple[
         error = 0.0 if packed.format == "lossless" else _relative_error(packed, dense)
         as_linear = Parameter(packed, requires_grad=False)
         as_conv1d = Parameter(packed.t(), requires_grad=False)
+    packed._contents.trains_if_unpacked = any(layer.weight.requires_grad for layer in layers)
     for layer in layers:
-        vars(layer)[_WAS_TRAINABLE] = layer.weight.requires_grad
         layer.weight = as_linear if isinstance(layer, torch.nn.Linear) else as_conv1d
     return dense.nbytes - packed.nbytes, error
 
@@ -156,10 +158,10 @@ def _holders_of_packed_weights(model: Module) -> list[list[tuple[Module, str]]]:
 
 
 def _unpack_shared_weight(holders: list[tuple[Module, str]]) -> None:
+    packed = getattr(*holders[0])
     with torch.inference_mode(False):
-        dense = Parameter(getattr(*holders[0]).unpack().contiguous(), requires_grad=False)
+        dense = Parameter(packed.unpack().contiguous(), packed._contents.trains_if_unpacked)
     for module, key in holders:
-        dense.requires_grad |= vars(module).pop(_WAS_TRAINABLE, False)
         vars(module).pop("quantize_x", None)
         setattr(module, key, dense)
 

@@ -17,7 +17,9 @@ from torch_ops.nn._weight_readers import WeightReaders
 from torch_ops.packing import PackedWeight
 
 # For models that have no get_output_embeddings, or whose head is no vocabulary's.
-_HEAD = re.compile(r"^output$|(^|\.)(lm_head|head|classifier|score|qa_outputs)$")
+_WRAPPERS = r"((_orig_mod|module|base_model\.model)\.)*"  # torch.compile's, DDP's and peft's.
+_HEAD = re.compile(rf"^{_WRAPPERS}output$|(^|\.)(lm_head|head|classifier|score|qa_outputs)$")
+_GATE = re.compile(r"(^|_)gat(e|ing)($|_)")
 
 
 @dataclass
@@ -135,8 +137,10 @@ def _routers(name: str, module: Module) -> Iterator[Module]:
     if "router" in name.rpartition(".")[2] or type(module).__name__.endswith("Router"):
         yield module
     elif "experts" in module._modules:
-        # A layer beside the experts chooses among them, or weighs a shared one.
-        yield from (each for each in module.children() if hasattr(each, "in_features"))
+        # A layer or a gate beside the experts chooses among them, or weighs a shared one.
+        for key, child in module.named_children():
+            if hasattr(child, "in_features") or _GATE.search(key):
+                yield child
 
 
 def _holders_by_memory(modules: dict[str, Module]) -> list[list[tuple[str, str]]]:

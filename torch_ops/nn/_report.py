@@ -24,6 +24,7 @@ class Report:
     """By this call of ``pack``."""
     relative_errors: dict[str, float] = dataclasses.field(default_factory=dict)
     """Of each weight that this call packed: the Frobenius norm of its change, over its own."""
+    _of_pack: bool = False
 
     @property
     def largest_relative_error(self) -> float:
@@ -65,7 +66,8 @@ class Report:
 
     def _packing_summary(self) -> list[str]:
         if not self.relative_errors:
-            return []
+            why = ' See "Not packed" below.' if self.not_packed else " No linear layer is dense."
+            return [f"This call packed nothing.{why}"] if self._of_pack else []
         worst = max(self.relative_errors, key=self.relative_errors.__getitem__) or "the model"
         error = f"The largest relative error is {self.largest_relative_error:.2%}, in {worst}."
         return [

@@ -23,12 +23,22 @@ class Contents:
         """Without a layout, `data` is a lossless weight that stayed at 16 bits."""
         self.dtype = dtype
         self.source: weakref.ref[Contents] | None = None  # The weight of which this is a shard.
+        self.trains_if_unpacked = False  # The `requires_grad` that a parameter was last asked for.
         self.replace(data, layout, scheme)
 
     def replace(self, data: Tensor, layout: Layout | None, scheme: Scheme) -> None:
-        self.data, self.layout, self.scheme = data, layout, scheme
+        self.data, self.layout, self.is_view = data, layout, False
+        self._scheme = [scheme]  # One list for all that share the bytes.
         self.operator_format = layout.operator_format if layout else ()
         self.is_packed_matrix = layout is not None and data.dim() == 1
+
+    @property
+    def scheme(self) -> Scheme:
+        return self._scheme[0]
+
+    @scheme.setter
+    def scheme(self, scheme: Scheme) -> None:
+        self._scheme[0] = scheme
 
     @staticmethod
     def encode(plain: Plain, dtype: torch.dtype, like: Layout | None = None) -> "Contents":
@@ -45,7 +55,15 @@ class Contents:
         return _lossy.decode(self.data, self.layout, self.scheme)
 
     def with_data(self, data: Tensor, dtype: torch.dtype | None = None) -> "Contents":
-        return Contents(data, self.layout, self.scheme, dtype or self.dtype)
+        contents = Contents(data, self.layout, self.scheme, dtype or self.dtype)
+        contents.trains_if_unpacked = self.trains_if_unpacked
+        return contents
+
+    def view(self, matrices: Tensor) -> "Contents":
+        """For some of a stack's matrices, whose scheme a write into the stack may change."""
+        contents = self.with_data(matrices)
+        contents._scheme, contents.is_view = self._scheme, True
+        return contents
 
 
 def matrix_of(stack: Tensor, index: int, layout: Layout | None) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from torch_ops.packing import _products
 from torch_ops.packing._contents import Contents, Plain
@@ -69,9 +70,24 @@ def _set_data(weight: PackedWeight, value: Tensor) -> None:
     weight._contents, weight._is_transposed = value._contents, value._is_transposed
 
 
+def _can_be_data_of(target: Tensor, value: Tensor) -> bool:
+    """`dense.data = packed` would leave a plain tensor without memory."""
+    if isinstance(value, PackedWeight) and not isinstance(target, PackedWeight):
+        return False
+    return bool(aten._has_compatible_shallow_copy_type.default.decompose(target, value))
+
+
+# That setter asks nothing else of its value, and autograd answers before __torch_dispatch__ could.
+# Only tensor subclasses and dispatch modes have this key.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _can_be_data_of, "PythonTLSSnapshot")
+
+
 @overrides(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _stay_frozen(weight: PackedWeight, requires_grad: bool = True) -> Tensor:
     """Not an error, since it is `nn.Parameter`'s default and whole models are unfrozen at once."""
+    if isinstance(weight, torch.nn.Parameter):  # Not yet so for the one that Module.to makes.
+        weight._contents.trains_if_unpacked = requires_grad
     if requires_grad:
         message = "PackedWeight: it has no gradient, so requires_grad stays False"
         warnings.warn(f"{message}. Its .unpack() can be trained.", stacklevel=3)
@@ -94,6 +110,7 @@ def _to_copy(weight: PackedWeight, dtype: torch.dtype | None = None, **options: 
     scale_dtype = contents.layout and contents.layout.group_scale
     if {dtype, scale_dtype} == {torch.float16, torch.bfloat16} and not is_traced(contents.data):
         contents = Contents.encode(contents.decode(), dtype or weight.dtype)
+        contents.trains_if_unpacked = weight._contents.trains_if_unpacked
     contents = contents.with_data(aten._to_copy.default(contents.data, **options), dtype)
     return PackedWeight(contents, weight._is_transposed)
 
@@ -138,6 +155,18 @@ def _is_shared(weight: PackedWeight) -> bool:
     return bool(weight._data.is_shared())
 
 
+def _write(function: Any, target: Tensor, *args: object, **kwargs: object) -> Any:
+    """Autograd would make the weight a node of a trainable source's graph."""
+    with torch._C.DisableTorchFunctionSubclass():
+        if isinstance(target, PackedWeight):
+            args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+        return function(target, *args, **kwargs)
+
+
+for _function in (Tensor.copy_, Tensor.__setitem__, aten.copy_, aten.copy_.default):
+    overrides(_function)(functools.partial(_write, _function))
+
+
 @implements(aten.copy_.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, PackedWeight):
@@ -154,8 +183,11 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
             f"PackedWeight.copy_: expected a source of shape {[*target.shape]}, "
             f"got {[*source.shape]}"
         )
+    if not isinstance(source, Tensor):
+        source = torch.tensor(source, dtype=target.dtype, device=target.device)
     new = _fitted(target, source)
-    if new.layout == contents.layout:
+    # A view cannot change the scheme of the other matrices in its stack.
+    if new.layout == contents.layout and (new.scheme == contents.scheme or not contents.is_view):
         contents.data.copy_(new.data, non_blocking)
         torch.autograd.graph.increment_version(contents.data)  # A backward pass may have saved it.
         contents.scheme = new.scheme
@@ -212,8 +244,15 @@ def _rounded_like(old: Contents, values: Tensor) -> Plain:
 # Reading.
 
 
-def _new_tensor(operator: Any, weight: PackedWeight, *args: object, **kwargs: object) -> Any:
-    return operator(weight._data.new_empty(0, dtype=weight.dtype), *args, **kwargs)
+def _new_tensor(operator: Any, weight: PackedWeight, size: Any, *args: Any, **kwargs: Any) -> Any:
+    """One that could hold the weight or a shard is how FSDP would expand it."""
+    is_alike = len(size) == weight.dim() and all(size) and kwargs.get("dtype") is None
+    if is_alike and sum(bool(new != own) for new, own in zip(size, weight.shape, strict=True)) < 2:
+        raise refusal(
+            f"{operator} in its own shape or a shard's, as in FSDP (pass packed weights to "
+            "fully_shard as ignored_params)"
+        )
+    return operator(weight._data.new_empty(0, dtype=weight.dtype), size, *args, **kwargs)
 
 
 for _new in (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full):
@@ -231,6 +270,15 @@ def _export_values(*args: object, **kwargs: object) -> None:
     raise refusal("handing its values to another library")
 
 
+@overrides(Tensor.storage)
+def _storage(weight: PackedWeight) -> None:
+    """safetensors ends up here, and would swallow a NotImplementedError."""
+    raise RuntimeError(
+        "PackedWeight has no dense storage, which safetensors and save_pretrained need. Call "
+        "torch_ops.nn.unpack(model) or .unpack() first, or use torch.save."
+    )
+
+
 # Products.
 
 
@@ -246,34 +294,60 @@ for _name in ("linear", "linear_out", "gated_linear", "linear_multi"):
 @overrides(F.linear)
 @implements(aten.linear.default)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _products.linear(input, weight, bias)
+    if bias is None or bias.shape == weight.shape[:1]:
+        return _products.linear(input, weight, bias)
+    return _products.linear(input, weight).add_(bias)  # F.linear broadcasts it.
+
+
+def _written_to(out: Tensor | None, result: Tensor) -> Tensor:
+    if out is None:
+        return result
+    if (out.dtype, out.device) != (result.dtype, result.device):
+        raise RuntimeError(
+            f"PackedWeight: expected a product's out in {result.dtype} on {result.device}, "
+            f"got {out.dtype} on {out.device}"
+        )
+    return out.resize_(result.shape).copy_(result)
+
+
+def _product(input: Tensor, other: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    if isinstance(other, PackedWeight):
+        return _products.linear(input, other.mT, out_dtype=out_dtype)
+    if other.dim() == 1:
+        return _products.linear(other, input, out_dtype=out_dtype)
+    return _products.linear(other.mT, input, out_dtype=out_dtype).mT.contiguous()
 
 
 @overrides(torch.matmul, Tensor.matmul, Tensor.__matmul__)
 @implements(aten.matmul.default)
 def _matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
-    if isinstance(other, PackedWeight):
-        result = _products.linear(input, other.mT)
-    elif other.dim() == 1:
-        result = _products.linear(other, input)
-    else:
-        result = _products.linear(other.mT, input).mT.contiguous()
-    return result if out is None else out.resize_(result.shape).copy_(result)
+    return _written_to(out, _product(input, other))
 
 
 @overrides(torch.mm, Tensor.mm)
 @implements(aten.mm.default)
-def _mm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
+def _mm(
+    input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
     if input.dim() != 2 or mat2.dim() != 2:
         raise RuntimeError(f"mm: expected matrices, got {[*input.shape]} and {[*mat2.shape]}")
-    return _matmul(input, mat2, out=out)
+    return _written_to(out, _product(input, mat2, out_dtype))
 
 
 @overrides(torch.addmm, Tensor.addmm)
 @implements(aten.addmm.default)
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _addmm(
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: Any = 1,
+    alpha: Any = 1,
+    out: Tensor | None = None,
+) -> Tensor:
     is_layer = isinstance(mat2, PackedWeight) and mat1.dim() == 2 and input.shape == mat2.shape[1:]
-    if is_layer and alpha == beta == 1:
-        return _products.linear(mat1, mat2.mT, input)
-    product: Tensor = _mm(mat1, mat2) * alpha
-    return product if beta == 0 else product.add_(input, alpha=beta)
+    if is_layer and alpha == beta == 1 and out_dtype is None:
+        return _written_to(out, _products.linear(mat1, mat2.mT, input))
+    product: Tensor = _mm(mat1, mat2, out_dtype) * alpha
+    return _written_to(out, product if beta == 0 else product.add_(input, alpha=beta))

@@ -16,7 +16,7 @@ from torch_ops._ops import (
     try_packed_linear_multi,
     try_packed_linear_out,
 )
-from torch_ops.packing._weight import PackedWeight, refusal
+from torch_ops.packing._weight import PackedWeight, data_of, refusal
 
 _operators = torch.ops.torch_ops
 
@@ -52,7 +52,7 @@ def linear(
         return _times_matrix(x, weight, bias)
     data, layout = _operand("linear", "weight", x, weight, quantize_x)
     if layout is None:
-        result = _operators.linear.default(x, data, *options[:-1])
+        result = _operators.linear.default(x, data, *options[:-2], _dense_plan(plan))
     else:
         result = _operators.packed_linear.default(x, data, layout, *options)
     return cast(Tensor, result)
@@ -80,7 +80,7 @@ def linear_out(
     _check_are_dense("linear", out, x, bias, residual)
     data, layout = _operand("linear", "weight", x, weight, quantize_x, follows_autocast=False)
     if layout is None:
-        _operators.linear_out.default(out, x, data, *options[:-1])
+        _operators.linear_out.default(out, x, data, *options[:-2], _dense_plan(plan))
     else:
         _operators.packed_linear_out.default(out, x, data, layout, *options)
 
@@ -110,7 +110,7 @@ def gated_linear(
         layouts = [*gate_layout, *up_layout]
         result = _operators.packed_gated_linear.default(x, gate, up, layouts, *options)
     elif gate_layout is None and up_layout is None:
-        result = _operators.gated_linear.default(x, gate, up, *options[:-1])
+        result = _operators.gated_linear.default(x, gate, up, *options[:-2], _dense_plan(plan))
     else:
         if gate_weight.shape != up_weight.shape:
             raise RuntimeError(
@@ -171,9 +171,15 @@ def linear_multi(
         by_index.update(zip(packed, results, strict=True))
     if dense:
         datas, own_biases = [operands[i][0] for i in dense], [biases[i] for i in dense]
+        plan = _dense_plan(plan)
         results = _operators.linear_multi.default(x, datas, own_biases, batch_invariant, plan)
         by_index.update(zip(dense, results, strict=True))
     return [by_index[index] for index in range(len(weights))]
+
+
+def _dense_plan(plan: str | None) -> str | None:
+    """For a weight in 16 bits, where "unpack" has nothing to do."""
+    return None if plan == "unpack" else plan
 
 
 def _ready(x: Tensor, weight: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
@@ -190,7 +196,8 @@ def _operand(
 ) -> tuple[Tensor, Any]:
     """A packed operator's weight and format, or a dense one's weight and None."""
     if quantize_x and not (isinstance(weight, PackedWeight) and weight.format == "fp8"):
-        got = f"a packed {weight.format}" if isinstance(weight, PackedWeight) else "a dense"
+        other = "a sharded (DTensor)" if type(weight).__name__ == "DTensor" else "a dense"
+        got = f"a packed {weight.format}" if isinstance(weight, PackedWeight) else other
         raise RuntimeError(f"{op}: expected an fp8 {name} for quantize_x=True, got {got} one")
     if not isinstance(weight, PackedWeight):
         return weight, None
@@ -198,8 +205,8 @@ def _operand(
         raise refusal(f"its transpose as {op}'s {name}")
     _check_agree(op, name, x, weight, follows_autocast)
     if weight._layout is None:
-        return weight._data.to(weight.dtype), None
-    return weight._data, weight._layout
+        return data_of(weight).to(weight.dtype), None
+    return data_of(weight), weight._layout
 
 
 def _check_agree(op: str, name: str, x: Tensor, weight: Tensor, follows_autocast: bool) -> None:
@@ -227,8 +234,13 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 def _times_matrix(x: Tensor, transpose: PackedWeight, bias: Tensor | None) -> Tensor:
     """`x @ weight + bias`. Backward passes ask for it, where they saw only a matrix product."""
     _check_agree("linear", "weight", x, transpose, follows_autocast=True)
+    if bias is not None and bias.shape != transpose.shape[:1]:
+        raise RuntimeError(
+            f"linear: expected bias of shape {[*transpose.shape[:1]]}, got {[*bias.shape]}"
+        )
+    data = data_of(transpose)
     if transpose._layout is None:
-        return linear(x, transpose._data.to(transpose.dtype).t(), bias)
+        return linear(x, data.to(transpose.dtype).t(), bias)
     x = x.to(_autocast_dtype(x) or x.dtype)
-    product: Tensor = _operators._packed_transposed_product(x, transpose._data, transpose._layout)
+    product: Tensor = _operators._packed_transposed_product(x, data, transpose._layout)
     return product if bias is None else product + bias.to(product.dtype)

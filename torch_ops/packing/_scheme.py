@@ -60,7 +60,7 @@ def parse_group_size(op: str, format: Format, group_size: object, k: int) -> tup
     match group_size:
         case int(columns):
             is_square = format == "fp8" and columns > 0 and columns % SMALLEST_GROUP == 0
-            rows = columns if is_square else 1
+            rows = columns if is_square and (columns != k or columns == _FP8_BLOCK) else 1
         case (int(rows), int(columns)):
             pass
         case _:

@@ -51,7 +51,7 @@ def _select(weight: PackedWeight, dim: int, index: int) -> PackedWeight:
     if _axis(weight, dim) != _STACK:
         raise refusal("taking a single row or column")
     contents = weight._contents
-    return _shard_of(weight, contents.with_data(matrix_of(weight._data, index, contents.layout)))
+    return _shard_of(weight, contents.view(matrix_of(weight._data, index, contents.layout)))
 
 
 @implements(aten.unbind.int)
@@ -108,7 +108,7 @@ def _shards(weight: PackedWeight, dim: int, parts: list[range]) -> list[PackedWe
     if parts == [range(weight.shape[dim])]:
         return [alias(weight)]
     if axis == _STACK:
-        shards = [contents.with_data(weight._data[_as_slice(part)]) for part in parts]
+        shards = [contents.view(weight._data[_as_slice(part)]) for part in parts]
     else:
         plain = contents.decode()
         shards = [Contents.encode(_part(plain, axis, part), weight.dtype) for part in parts]

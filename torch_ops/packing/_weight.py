@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from torch_ops.packing import _saving
 from torch_ops.packing._codes import (
@@ -112,7 +113,7 @@ class PackedWeight(Tensor):
         """A new dense tensor with the exact values, rounded once to ``dtype`` or the weight's."""
         if dtype is not None and dtype not in FLOATS:
             raise ValueError(f"PackedWeight.unpack: expected a dtype of {FLOATS}, got {dtype!r}")
-        values = unpack(self._data, self._contents.layout, dtype or self.dtype)
+        values = unpack(data_of(self), self._contents.layout, dtype or self.dtype)
         return values.mT if self._is_transposed else values
 
     @property
@@ -157,8 +158,12 @@ class PackedWeight(Tensor):
         return weight
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if is_fake(self._data):  # torch.compile's cache keys are pickles, and need the layout.
+            parts = ({"_data": self._data}, self.__tensor_flatten__()[1])
+            return PackedWeight.__tensor_unflatten__, (*parts, tuple(self.shape), self.stride())
         record = _saving.to_record(self._contents)
-        return _restore, (record, self._is_transposed, self._attributes())
+        trains = isinstance(self, torch.nn.Parameter) and self._contents.trains_if_unpacked
+        return _restore, (record, self._is_transposed, self._attributes(), trains)
 
     def __copy__(self) -> "PackedWeight":
         weight = PackedWeight(self._contents, self._is_transposed)
@@ -228,10 +233,13 @@ def pack(
         format: ``"lossless"``, ``"fp8"``, ``"int8"``, ``"int4"`` or ``"mxfp4"``.
         group_size: How many columns of a row share a scale: a multiple of 32, or -1 for all. The
             default is 128 for int4, 32 for mxfp4 and -1 otherwise. ``(rows, columns)`` is a block,
-            and ``(-1, -1)`` the whole tensor. For fp8, 128 is short for ``(128, 128)``.
+            and ``(-1, -1)`` the whole tensor. For fp8, 128 is short for ``(128, 128)``, and so
+            on for any other multiple but K.
         symmetric: False gives each group of int8 or int4 a zero point.
     """
     check_format("pack", format)
+    if not isinstance(symmetric, bool):
+        raise TypeError(f"pack: expected a bool as symmetric, got {symmetric!r}")
     if isinstance(weight, PackedWeight):
         raise TypeError("pack: expected a dense weight, got a PackedWeight. Call .unpack() first.")
     dtypes = (torch.bfloat16,) if format == "lossless" else FLOATS[:3]
@@ -283,11 +291,41 @@ def overrides(*targets: object) -> Callable[[_Handler], _Handler]:
     return register
 
 
+def data_of(weight: PackedWeight) -> Tensor:
+    """The bytes, for an operator that is also given their layout.
+
+    An exported graph holds that layout as a constant and has no guards, so it gets a check.
+    """
+    if not torch.compiler.is_exporting():
+        return weight._data
+    data: Tensor = _checked_data(weight, weight._layout or (), weight._is_transposed)
+    return data
+
+
+def _data_if_laid_out(weight: Tensor, format: list[int], is_transposed: bool) -> Tensor:
+    expected = (tuple(format) or None, is_transposed)
+    if isinstance(weight, PackedWeight) and (weight._layout, weight._is_transposed) == expected:
+        return weight._data
+    got = repr(weight) if isinstance(weight, PackedWeight) else "a dense one"
+    raise RuntimeError(
+        f"PackedWeight: expected a weight in the layout that this graph was exported with, got "
+        f"{got}. Load it into the model, and export that again."
+    )
+
+
+_library = torch.library.Library("torch_ops_python", "FRAGMENT")
+_library.define("checked_data(Tensor weight, int[] format, bool is_transposed) -> Tensor")
+_library.impl("checked_data", _data_if_laid_out, "CompositeExplicitAutograd")
+_checked_data = torch.ops.torch_ops_python.checked_data.default
+implements(_checked_data)(_data_if_laid_out)
+
+
 def _restore(
-    record: dict[str, Any], is_transposed: bool, attributes: dict[str, Any]
+    record: dict[str, Any], is_transposed: bool, attributes: dict[str, Any], trains: bool = False
 ) -> PackedWeight:
     """Users' files name this function, so it must stay here."""
     weight = PackedWeight(_saving.from_record(record), is_transposed)
+    weight._contents.trains_if_unpacked = trains
     weight.__dict__.update(attributes)
     return weight
 
