@@ -6,9 +6,11 @@ from torch_ops import _loading  # noqa: F401  (it must come before the native mo
 
 # isort: split
 from torch_ops import _integration, cuda, jit, nn, numpy, sparse, tuning  # noqa: F401
+from torch_ops._attention import decode_attention
 from torch_ops._blas1 import dot, saxpy, saxpy_, scale, scale_
 from torch_ops._gemm import gemm
 from torch_ops._linear import FixedGemm, gated_linear, gemm_n6144_k4096, linear, linear_multi
+from torch_ops._norm import rms_norm
 from torch_ops.packing import PackedWeight, pack
 
 # Without numpy, which a star import would put in NumPy's place.
@@ -16,6 +18,7 @@ __all__ = [
     "FixedGemm",
     "PackedWeight",
     "cuda",
+    "decode_attention",
     "dot",
     "gated_linear",
     "gemm",
@@ -25,6 +28,7 @@ __all__ = [
     "linear_multi",
     "nn",
     "pack",
+    "rms_norm",
     "saxpy",
     "saxpy_",
     "scale",

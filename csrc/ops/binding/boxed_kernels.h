@@ -14,6 +14,10 @@ inline std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op,
   return std::span(stack).last(op.schema().arguments().size());
 }
 
+inline bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
 inline std::string_view python_name(const c10::OperatorHandle& op) {
   const std::string_view qualified = op.schema().name();
   const std::string_view name = qualified.substr(qualified.rfind(':') + 1);

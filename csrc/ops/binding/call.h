@@ -29,9 +29,12 @@ using at::Tensor;
 struct Schema {
   std::string_view name;  // With the overload, if there is one: "scale.Tensor".
   std::string_view arguments;
-  // "Tensor", "Tensor[]", "(Tensor, Tensor, ...)", or "()" if it writes its first argument.
+  // "Tensor", "Tensor[]", "(Tensor, Tensor, ...)", or "()" if it only writes its first argument.
   std::string_view result;
 
+  [[nodiscard]] constexpr bool writes() const {
+    return arguments.find('!') != std::string_view::npos;
+  }
   [[nodiscard]] constexpr int argument_count() const {
     int count = 1;
     int depth = 0;  // A default such as [1, 1] has commas too.

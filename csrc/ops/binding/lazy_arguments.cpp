@@ -1,5 +1,8 @@
 // Lazily negated or conjugated arguments. PyTorch's own fallback copies them unchecked, and expects
 // an operator that writes one to return it.
+#include <utility>
+#include <vector>
+
 #include "ops/binding/boxed_kernels.h"
 #include "ops/binding/storage_check.h"
 
@@ -24,14 +27,17 @@ template <c10::DispatchKey kLazy>
 void resolve_arguments(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                        torch::jit::Stack* stack) {
   const std::span arguments = arguments_of(op, *stack);
-  const Tensor first = arguments.front().toTensor();
+  std::vector<std::pair<Tensor, Tensor>> written_copies;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const char* name = op.schema().arguments()[i].name().c_str();
-    arguments[i] = resolved<kLazy>(python_name(op), name, arguments[i]);
+    const c10::Argument& argument = op.schema().arguments()[i];
+    const c10::IValue given = arguments[i];
+    arguments[i] = resolved<kLazy>(python_name(op), argument.name().c_str(), given);
+    if (is_written(argument) && given.toTensor().key_set().has(kLazy)) {
+      written_copies.emplace_back(given.toTensor(), arguments[i].toTensor());
+    }
   }
-  const Tensor resolved_first = arguments.front().toTensor();
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kLazy), stack);
-  if (op.schema().is_mutable() && first.key_set().has(kLazy)) first.copy_(resolved_first);
+  for (const auto& [given, copy] : written_copies) given.copy_(copy);
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ void define_operator(torch::Library& library, const Schema& schema) {
   const std::string name(schema.name);
   register_lazy_arguments(library, name.c_str());
   register_other_layouts(library, name.c_str());
-  if (schema.result == "()") register_written_argument(library, name.c_str());
+  if (schema.writes()) register_written_argument(library, name.c_str());
 }
 
 c10::OperatorHandle find_operator(const std::string& name) {

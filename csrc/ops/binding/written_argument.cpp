@@ -1,5 +1,6 @@
-// PyTorch's bookkeeping for the operators that write their first argument and return nothing.
+// PyTorch's bookkeeping for the operators that write arguments and do not return them.
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/util/SmallVector.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "ops/binding/boxed_kernels.h"
@@ -9,13 +10,19 @@ namespace {
 
 void count_the_write(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                      torch::jit::Stack* stack) {
-  const at::Tensor written = arguments_of(op, *stack).front().toTensor();
-  TORCH_CHECK(!written.is_inference() || c10::InferenceMode::is_enabled(), python_name(op), ": ",
-              op.schema().arguments().front().name(),
-              " is an inference tensor, which can be written only in inference mode");
+  const std::span arguments = arguments_of(op, *stack);
+  c10::SmallVector<at::Tensor, 2> written;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const c10::Argument& argument = op.schema().arguments()[i];
+    if (!is_written(argument)) continue;
+    written.push_back(arguments[i].toTensor());
+    TORCH_CHECK(!written.back().is_inference() || c10::InferenceMode::is_enabled(), python_name(op),
+                ": ", argument.name(),
+                " is an inference tensor, which can be written only in inference mode");
+  }
   const at::AutoDispatchBelowADInplaceOrView below;
   op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
-  torch::autograd::impl::bump_version(written);
+  for (const at::Tensor& tensor : written) torch::autograd::impl::bump_version(tensor);
 }
 
 }  // namespace
