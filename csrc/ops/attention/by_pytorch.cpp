@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
@@ -79,10 +80,10 @@ Tensor normalised_and_rotated(const AppendCall& call, const Tensor& heads,
 
 // A sequence without tokens gets back what its first place held.
 void write_last_token(const Tensor& cache, const Tensor& token, const Tensor& lengths) {
-  const Tensor heads = token.unsqueeze(2);
-  const Tensor counts = lengths.reshape({-1, 1, 1, 1});
-  const Tensor places = (counts - 1).clamp_min_(0).expand(heads.sizes());
-  cache.scatter_(2, places, at::where(counts > 0, heads, cache.narrow(2, 0, 1)));
+  const c10::List<std::optional<Tensor>> places{at::arange(cache.size(0), lengths.options()),
+                                                (lengths - 1).clamp_min_(0)};
+  const Tensor has_tokens = (lengths > 0).reshape({-1, 1, 1});
+  cache.transpose(1, 2).index_put_(places, at::where(has_tokens, token, cache.select(2, 0)));
 }
 
 }  // namespace

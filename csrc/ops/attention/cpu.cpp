@@ -1,5 +1,7 @@
 // Attention on the CPU. For batch invariance each sequence is computed alone, on just the tokens
 // that it sees.
+#include <ATen/TensorOperators.h>
+
 #include <algorithm>
 
 #include "ops/attention/by_pytorch.h"

@@ -1,5 +1,6 @@
 // rms_norm's gradients. Like PyTorch's rms_norm, it has no autocast rule.
 #include <ATen/ExpandUtils.h>
+#include <ATen/TensorOperators.h>
 
 #include "ops/binding/differentiation.h"
 #include "ops/binding/storage_check.h"

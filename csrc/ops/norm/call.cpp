@@ -1,5 +1,6 @@
 #include "ops/norm/call.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 
 #include <limits>
