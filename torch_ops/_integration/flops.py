@@ -1,5 +1,6 @@
 """Formulas for FlopCounterMode. Like PyTorch's own, they count the products and no epilogue."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ import torch
 from torch import Size
 from torch.utils.flop_counter import register_flop_formula
 
-from torch_ops._integration.schema import split_formats
+from torch_ops._integration.schema import Op, by_name, split_formats
 
 
 def _linear(x: Size, weight: Size, *_: object, **__: object) -> int:
@@ -52,6 +53,14 @@ def _gemm_out(out: Size, a: Size, b: Size, *_: object, **__: object) -> int:
     return _gemm(a, b)
 
 
+def _attention(op: Op, *args: object, **kwargs: object) -> int:
+    """As if the caches were full, since the lengths lie on the device."""
+    arguments = by_name(op, args, kwargs)
+    capacity: int = arguments["key_cache"][2]
+    q: Size = arguments["q"]
+    return 4 * math.prod(q) * min(arguments["window"] or capacity, capacity)
+
+
 register_flop_formula(torch.ops.torch_ops.gemm)(_gemm)
 register_flop_formula(torch.ops.torch_ops.gemm_out)(_gemm_out)
 register_flop_formula(torch.ops.torch_ops.linear)(_linear)
@@ -63,3 +72,5 @@ register_flop_formula(torch.ops.torch_ops.packed_linear_out)(_packed_out)
 register_flop_formula(torch.ops.torch_ops.packed_gated_linear)(_packed_gated)
 register_flop_formula(torch.ops.torch_ops.packed_linear_multi)(_packed)
 register_flop_formula(torch.ops.torch_ops._packed_transposed_product)(_packed)
+for _op in (torch.ops.torch_ops.decode_attention, torch.ops.torch_ops._append_and_attend):
+    register_flop_formula(_op)(functools.partial(_attention, _op.default))

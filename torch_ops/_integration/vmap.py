@@ -60,5 +60,6 @@ for _op in (
     PACKED_LINEAR,
     PACKED_GATED_LINEAR,
     PACKED_LINEAR_MULTI,
+    torch.ops.torch_ops.rms_norm.default,
 ):
     torch.library.register_vmap(_op, functools.partial(_batched, _op))
