@@ -1,7 +1,7 @@
 """Every tensor op against float64, over shapes, dtypes, strides, offsets and options.
 
 The cases follow from --seed and from the test files that are collected, since Hypothesis borrows
-constants from imported modules. With --long there are 28,400 on the GPU.
+constants from imported modules. With --long there are 31,600 on the GPU.
 """
 
 import collections
@@ -17,7 +17,9 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 import torch_ops
+from tests.support.attention_oracle import HEAD_SIZES, Case
 from tests.support.guarded import Operands
+from tests.support.norm_oracle import assert_rms_norm_right
 from tests.support.oracle import ACTIVATIONS
 from tests.support.packed import VARIANTS, exact_weight
 from torch_ops import cuda, sparse, tuning
@@ -27,7 +29,8 @@ FLOATS = st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32, t
 FACTORS = st.sampled_from([1, 1, 0, -1, 2, 0.5, -1.25])
 TEXEL_DTYPES = [torch.uint8, torch.float16, torch.float32]
 PROPERTIES = {}
-PARTLY_GUARDED = {"sparse_values_gradient", "textures_and_surfaces"}
+# The temporaries of the last two's slower paths may take the result's place.
+PARTLY_GUARDED = {"sparse_values_gradient", "textures_and_surfaces", "rms_norm", "decode_attention"}
 
 
 def checked(cases):
@@ -329,6 +332,54 @@ def dot(draw, operands):
     operands.check()
     x, y = operands.exact("x"), operands.exact("y")
     operands.assert_right(result, x @ y, x.abs() @ y.abs(), out_dtype)
+
+
+@checked(1600)
+def rms_norm(draw, operands):
+    shape, dtype = draw(shapes(20_000).filter(len)), draw(FLOATS)
+    operands.declare("x", shape, dtype)
+    if draw(st.integers(0, 3)) < 3:
+        operands.declare("weight", shape[-1:], draw(FLOATS) if draw(ONE_IN_SIX) else dtype)
+    if draw(st.booleans()):
+        operands.declare("residual", shape, dtype)
+    operands.place()
+    arguments = operands["x"], operands["weight"], draw(st.sampled_from([1e-6, 0.5, None]))
+    options = {"weight_offset": draw(FACTORS), "residual": operands["residual"]}
+    result = operands.run(
+        lambda: torch_ops.rms_norm(*arguments, **options), new_bytes(shape, dtype)
+    )
+    operands.check()
+    assert_rms_norm_right(*arguments, **options, result=result)
+
+
+@checked(1600)
+def decode_attention(draw, operands):
+    batch, kv_heads, group = draw(st.integers(0, 5)), draw(st.integers(1, 3)), draw(sizes(20))
+    size = draw(sizes(80) if draw(ONE_IN_SIX) else st.sampled_from(HEAD_SIZES))
+    capacity, dtype = draw(sizes(3000 // max(batch * kv_heads, 1))), draw(FLOATS)
+    shape = batch, kv_heads * group, size
+    operands.declare("q", shape, dtype)
+    for name in ("keys", "values"):
+        operands.declare(name, (batch, kv_heads, capacity, size), dtype)
+    if draw(st.booleans()):
+        operands.declare("sinks", shape[1:2], draw(FLOATS))
+    operands.place()
+    lengths = torch.tensor(
+        [capacity - draw(st.integers(-1, capacity + 1)) for _ in range(batch)],
+        dtype=draw(st.sampled_from([torch.int32, torch.int64])),
+        device=operands.device,
+    )
+    arguments = operands["q"], operands["keys"], operands["values"], lengths
+    options = {
+        "scale": draw(st.one_of(st.none(), FACTORS)),
+        "window": draw(st.one_of(st.none(), st.integers(1, capacity + 1))),
+        "sinks": operands["sinks"],
+    }
+    result = operands.run(
+        lambda: torch_ops.decode_attention(*arguments, **options), new_bytes(shape, dtype)
+    )
+    operands.check()
+    Case(*arguments, options).check(result)
 
 
 def draw_matrix(draw, operands):

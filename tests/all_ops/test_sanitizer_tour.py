@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from tests.gemm.test_linear_plans import DENSE_ROWS, epilogues, name
+from tests.support.attention_oracle import HEAD_SIZES, Append, make_case
+from tests.support.norm_oracle import assert_rms_norm_right
 from tests.support.oracle import (
     assert_equal,
     assert_gated_exact,
@@ -122,6 +124,37 @@ def test_the_level_1_kernels(any_dtype, size):
         assert_equal(-x, scale_(x, -1))
     rows = ternary(size, 16, dtype=any_dtype)[:, 8:]
     assert_equal(saxpy(rows, 2, rows), 3 * rows)
+
+
+@pytest.mark.parametrize("width", [3, 128, 1001, 4096, 40_008])
+def test_the_rms_norm_kernel(any_dtype, width):
+    x, weight = ternary(5, width, dtype=any_dtype), ternary(width, dtype=any_dtype)
+    assert_rms_norm_right(x, weight, weight_offset=1.0, residual=x.flip(0))
+    assert_rms_norm_right(x[:, 1:], None)
+
+
+# The lengths, the capacity, the cache's heads and the options.
+ATTENTION_STOPS = {
+    "one token": ([1], 1, 1, {}),
+    "few sequences": ([0, 601, 999], 601, 1, {"group": 7}),
+    "one long sequence": ([9001], 9001, 1, {"group": 1}),
+    "many sequences": ([*range(70)], 67, 2, {"group": 3, "window": 40}),
+    "a large group": ([131, 5], 131, 2, {"group": 20}),
+    "batch invariant": ([2501, 37], 2501, 1, {"batch_invariant": True, "window": 2400}),
+}
+
+
+@pytest.mark.parametrize("stop", ATTENTION_STOPS)
+@pytest.mark.parametrize("size", HEAD_SIZES)
+def test_the_attention_kernels(size, stop):
+    lengths, capacity, kv_heads, options = ATTENTION_STOPS[stop]
+    dtype = [torch.float16, torch.bfloat16][(size // 32 + len(stop)) % 2]
+    case = make_case(
+        "tied", lengths, capacity, kv_heads=kv_heads, size=size, dtype=dtype, **options
+    )
+    case.check()
+    case.options["sinks"] = ternary(case.q.shape[1], dtype=dtype)
+    Append(case, norms=["q_weight", "key_weight"]).check()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,20 @@ import torch
 
 from tests.support.oracle import assert_exact, ternary
 from tests.support.sparse_oracle import load
-from torch_ops import cuda, dot, gated_linear, gemm, jit, linear, linear_multi, pack, saxpy, sparse
+from torch_ops import (
+    cuda,
+    decode_attention,
+    dot,
+    gated_linear,
+    gemm,
+    jit,
+    linear,
+    linear_multi,
+    pack,
+    rms_norm,
+    saxpy,
+    sparse,
+)
 
 THREADS = 8
 CALLS_A_GRAPH = 60
@@ -36,6 +49,8 @@ def make_jobs():
     a = load("power law", torch.float32, "cuda")[0].prepare(transpose=True)
     split_k = "sm90_64x16x128_cluster1x1_split4_full"
     lossless, fp8, int4 = (pack(weight, format) for format in ("lossless", "fp8", "int4"))
+    q, (keys, values) = draw(3, 8, 128), draw(2, 3, 2, 9000, 128)
+    lengths = torch.tensor([9000, 37, 1000], device="cuda")
     return [
         lambda: linear(x[:5], lossless, bias),
         lambda: linear(x, fp8, quantize_x=True),
@@ -52,6 +67,10 @@ def make_jobs():
         lambda: dot(vector, vector),
         lambda: sparse.spmv(a, vector[:5000]),
         lambda: sparse.spmm(a.T, vector[:12_000].view(1500, 8)),
+        lambda: rms_norm(x[:9], weight[0], 1e-6, residual=other[:9]),
+        lambda: decode_attention(q, keys, values, lengths),
+        lambda: decode_attention(q, keys[:, :, :600], values[:, :, :600], lengths, window=500),
+        lambda: decode_attention(q, keys, values, lengths, sinks=bias[:8], batch_invariant=True),
     ]
 
 

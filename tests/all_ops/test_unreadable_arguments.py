@@ -10,7 +10,19 @@ import torch
 from torch.autograd import forward_ad
 
 import torch_ops
-from torch_ops import dot, gated_linear, gemm, linear, linear_multi, saxpy, saxpy_, scale, scale_
+from torch_ops import (
+    decode_attention,
+    dot,
+    gated_linear,
+    gemm,
+    linear,
+    linear_multi,
+    rms_norm,
+    saxpy,
+    saxpy_,
+    scale,
+    scale_,
+)
 from torch_ops.sparse import CsrMatrix, spmm, spmv
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*jit.script")
@@ -19,6 +31,7 @@ SIDE = 8
 ONE, VECTOR, MATRIX, BATCH = (1,), (SIDE,), (SIDE, SIDE), (2, SIDE, SIDE)
 # A packed MATRIX: its format, and its bytes, which are 16 x 64 codes and 16 float32 factors.
 INT8, BYTES = [1, SIDE, SIDE, 3, 0, 0, 0, 0], (1088,)
+CACHE = (2, 1, 3, SIDE)
 
 
 def identity(x):
@@ -56,6 +69,10 @@ def two_packed_layers(x, weights, biases):
     )
 
 
+def norm(x, weight, residual):
+    return rms_norm(x, weight, 1e-6, residual=residual)
+
+
 # Each operator's call, and the shapes of its tensors.
 LAYER = {"x": BATCH, "weight": MATRIX, "bias": VECTOR, "residual": BATCH}
 PRODUCT = {"a": BATCH, "b": MATRIX, "c": BATCH}
@@ -88,13 +105,21 @@ CALLS = {
     "spmv_out": (lambda x, out: spmv(identity(x), x, out=out), {"x": VECTOR, "out": VECTOR}),
     "spmm_out": (lambda x, out: spmm(identity(x), x, out=out), {"x": MATRIX, "out": MATRIX}),
     "sampled_product": (sampled_product, {"left": MATRIX, "right": MATRIX}),
+    "rms_norm": (norm, {"x": BATCH, "weight": VECTOR, "residual": BATCH}),
+    "decode_attention": (
+        torch.no_grad()(decode_attention),
+        {"q": BATCH, "key_cache": CACHE, "value_cache": CACHE, "lengths": (2,), "sinks": VECTOR},
+    ),
 }
 FREED = "the storage of {}(\\[0\\])? is too small for its shape .* freed or shrunk"
 
 
 def operands(op, device, dtype=torch.float32):
+    def dtype_of(name, shape):
+        return torch.uint8 if shape is BYTES else torch.int32 if name == "lengths" else dtype
+
     return {
-        name: torch.ones(shape, device=device, dtype=torch.uint8 if shape is BYTES else dtype)
+        name: torch.ones(shape, device=device, dtype=dtype_of(name, shape))
         for name, shape in CALLS[op][1].items()
     }
 
@@ -141,7 +166,7 @@ def test_the_table_has_every_operator():
 LOSSES = {
     "freed": freed,
     "one byte short": lambda tensor: freed(tensor, tensor.nbytes - 1),
-    "short by its offset": lambda tensor: freed(tensor.repeat(2, 1, 1, 1)[1], tensor.nbytes),
+    "short by its offset": lambda tensor: freed(torch.stack([tensor] * 2)[1], tensor.nbytes),
     "permuted": lambda tensor: freed(permuted(tensor)),
     "lazily negated": lambda tensor: freed(torch._neg_view(tensor)),
     "narrower": lambda tensor: freed(tensor.half()),
@@ -161,7 +186,9 @@ def test_freed_storage_is_refused(device, op, loss):
                 assert_refused(op, arguments, name, FREED.format(name))
 
 
-DIFFERENTIABLE = [op for op in CALLS if not re.search(r"_(out|product)|_($|\.)|unpack", op)]
+DIFFERENTIABLE = [
+    op for op in CALLS if not re.search(r"_(out|product)|_($|\.)|unpack|attention", op)
+]
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
@@ -195,6 +222,7 @@ READ_BY_BACKWARD = {
     "scale.Tensor": ("x", "a"),
     "saxpy.Tensor": ("x", "a"),
     "dot": ("x", "y"),
+    "rms_norm": ("x", "weight"),
 }
 
 

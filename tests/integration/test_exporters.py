@@ -13,7 +13,19 @@ from tests.support.oracle import (
     run_python,
     ternary,
 )
-from torch_ops import dot, gated_linear, gemm, linear, linear_multi, nn, saxpy, scale, sparse
+from torch_ops import (
+    decode_attention,
+    dot,
+    gated_linear,
+    gemm,
+    linear,
+    linear_multi,
+    nn,
+    rms_norm,
+    saxpy,
+    scale,
+    sparse,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 by_both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "tracing"])
@@ -69,6 +81,8 @@ class EveryOperator(EveryOption):
 
     def forward(self, x):
         wide = torch.empty_like(x, dtype=torch.float32)
+        q, cache = x[:, None], self.a.expand(x.shape[0], 1, -1, -1)
+        lengths = (4 + 3 * x[:, 0]).int()
         return (
             *super().forward(x),
             *torch.ops.torch_ops.linear_multi(x, [self.a, self.a.t()], []),
@@ -79,6 +93,10 @@ class EveryOperator(EveryOption):
             saxpy(x, 2, x),
             *(dot(x[0], x[1], out_dtype=dtype) for dtype in (None, x.dtype, torch.float32)),
             sparse.spmv(self.matrix, x[0], alpha=0.5),
+            rms_norm(x, None, None),
+            rms_norm(x, x[0], 1e-6, weight_offset=1, residual=x),
+            decode_attention(q, cache, cache, lengths),
+            decode_attention(q, cache, cache, lengths, scale=2, window=3, sinks=x[0, :1]),
         )
 
 
