@@ -1,10 +1,24 @@
-"""A drop-in ``nn.Linear``, and the one line that moves a whole model onto it or packs it."""
+"""A drop-in ``nn.Linear``, and the one line that accelerates, packs or decodes a whole model."""
 
 from torch_ops.nn._accelerate import accelerate, restore
+from torch_ops.nn._decoding.decoder import Decoder
+from torch_ops.nn._decoding.generate import generate
+from torch_ops.nn._decoding.refusals import CannotDecode
 from torch_ops.nn._linear import Linear
 from torch_ops.nn._pack import pack, unpack
 from torch_ops.nn._report import Report
 
-__all__ = ["Linear", "Report", "accelerate", "pack", "restore", "unpack"]
+__all__ = [
+    "CannotDecode",
+    "Decoder",
+    "Linear",
+    "Report",
+    "accelerate",
+    "generate",
+    "pack",
+    "restore",
+    "unpack",
+]
 
 Linear.__module__ = __name__  # So that a pickled model names the public class.
+CannotDecode.__module__ = Decoder.__module__ = __name__

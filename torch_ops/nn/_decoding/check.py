@@ -1,0 +1,119 @@
+"""Holds the step against the model's own forward.
+
+Rounding errors grow through the layers until they would hide a real difference. So each block gets
+the input that it had in the model, and only its own result is compared. What rounding explains
+differs a lot between blocks, and is measured: the block runs again with noise on its inputs.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from torch_ops.nn._decoding.forward import run_forward
+from torch_ops.nn._decoding.network import Network
+from torch_ops.nn._decoding.refusals import CannotDecode
+from torch_ops.nn._decoding.rotation import fill_table
+from torch_ops.nn._decoding.step import attend, feed_forward, head, normalize
+
+_TOKENS = 16
+# float32's products may be TF32's, which are as coarse as float16's.
+_LEAST_EPS = torch.finfo(torch.float16).eps
+# A result may be off by this many times what the noise does to it, and by one eps.
+_MARGIN = 2.0
+
+
+class _Comparison(NamedTuple):
+    what: str
+    theirs: Tensor  # Each has a row for each token.
+    ours: Tensor
+    with_noise: Tensor
+
+
+def check(model: Module, network: Network) -> None:
+    """Raises ``CannotDecode`` at the first place where the step departs from the model."""
+    eps = max(torch.finfo(network.dtype).eps, _LEAST_EPS)
+    names, distances = [], []
+    for what, theirs, ours, with_noise in _comparisons(model, network, eps):
+        if theirs.shape != ours.shape:
+            raise CannotDecode(f"{what} has the shape {[*theirs.shape]}, not {[*ours.shape]}")
+        names.append(what)
+        distances += [_distance(theirs, ours), _distance(with_noise, ours)]
+    pairs = torch.stack(distances).view(-1, 2).tolist()
+    for what, (error, effect_of_noise) in zip(names, pairs, strict=True):
+        if not error <= (allowed := _MARGIN * effect_of_noise + eps):
+            raise CannotDecode(
+                f"{what} differs from the model's own forward by {error:.1%}, "
+                f"where rounding explains {allowed:.1%}"
+            )
+
+
+def _distance(values: Tensor, reference: Tensor) -> Tensor:
+    """Relative for each token, since a trained model's first one can outweigh all the others."""
+    values, reference = values.flatten(1).float(), reference.flatten(1).float()
+    return ((values - reference).norm(dim=1) / reference.norm(dim=1).clamp(min=1e-30)).mean()
+
+
+def _comparisons(model: Any, network: Network, eps: float) -> Iterator[_Comparison]:
+    """The model runs one prompt. The step runs each of its prefixes, as one batch."""
+    device, count = network.device, min(_TOKENS, network.most_tokens)
+    generator = torch.Generator(device).manual_seed(0)  # The global one belongs to the user.
+
+    def noisy(x: Tensor) -> Tensor:
+        noise = torch.randn(x.shape, generator=generator, device=device)
+        return (x * (1 + eps / 2 * noise)).to(x.dtype)
+
+    tokens = torch.randint(network.vocabulary, (count,), generator=generator, device=device)
+    caches = [
+        torch.zeros(2, 1, each.kv_heads, count, each.head_size, dtype=network.dtype, device=device)
+        for each, _ in network.layers
+    ]
+    norms = [*(block.norm for layer in network.layers for block in layer), network.norm]
+    with _recorded_inputs([norm.module for norm in norms]) as states:
+        logits = run_forward(model, tokens[None], caches).logits[0]
+    if len(states) != len(norms):
+        raise CannotDecode("the model's forward does not run each of its blocks once")
+    rotations = [
+        logits.new_empty(count, rope.pairs, 2, dtype=torch.float32) for rope in network.ropes
+    ]
+    for rope, table in zip(network.ropes, rotations, strict=True):
+        fill_table(rope, table)
+    lengths = torch.arange(1, count + 1, device=device)
+
+    embedded = network.embedding(tokens)
+    yield _Comparison("the embedding", states[0], embedded, embedded)
+    for index, ((attention, mlp), cache) in enumerate(zip(network.layers, caches, strict=True)):
+        before, between, after = states[2 * index : 2 * index + 3]
+        prefixes = cache.repeat(1, count, 1, 1, 1)
+        noisy_prefixes = noisy(prefixes)
+        attended = [
+            attend(attention, x, before, each, lengths, rotations[attention.rope], False)
+            for x, each in ((before, prefixes), (noisy(before), noisy_prefixes))
+        ]
+        written = [each[0].diagonal(0, 0, 2).movedim(-1, 0) for each in (prefixes, noisy_prefixes)]
+        yield _Comparison(f"layer {index}'s key", cache[0, 0].transpose(0, 1), *written)
+        yield _Comparison(f"layer {index}'s attention", between, *attended)
+        fed = [feed_forward(mlp, x, between, False) for x in (between, noisy(between))]
+        yield _Comparison(f"layer {index}'s MLP", after, *fed)
+    last = states[-1]
+    heads = [head(network, normalize(network.norm, x), False) for x in (last, noisy(last))]
+    yield _Comparison("the head", logits, *heads)
+
+
+@contextlib.contextmanager
+def _recorded_inputs(modules: list[Module]) -> Iterator[list[Tensor]]:
+    inputs: list[Tensor] = []
+    thread = threading.get_ident()
+
+    def record(module: Module, arguments: tuple[Tensor, ...]) -> None:
+        if threading.get_ident() == thread:
+            inputs.append(arguments[0][0].clone())
+
+    with contextlib.ExitStack() as hooks:
+        for module in dict.fromkeys(modules):
+            hooks.enter_context(module.register_forward_pre_hook(record))
+        yield inputs

@@ -1,0 +1,46 @@
+"""A value that changes whenever the check or a captured graph may no longer hold."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from torch_ops.packing import PackedWeight
+
+_PLAIN_TYPES = frozenset({bool, int, float, str})
+
+Fingerprint = list[object]
+
+
+def fingerprint_of(model: Any) -> Fingerprint:
+    """It has addresses, classes and settings, and keeps no module or tensor alive.
+
+    The values of the weights are not in it, since a graph reads them anew.
+    """
+    functions = filter(callable, vars(sys.modules[type(model).__module__]).values())
+    parts: Fingerprint = [repr(vars(model.config.get_text_config())), *map(id, functions)]
+    for module in model.modules():
+        kind = type(module)
+        parts += (kind, kind.forward)
+        parts += [each for each in vars(module).values() if type(each) in _PLAIN_TYPES]
+        # A rotary module replaces its buffers as it runs, and each prefill asks it anew.
+        if not hasattr(kind, "compute_default_rope_parameters"):
+            parts += map(_place_of, tensors_of(module))
+    return parts
+
+
+def tensors_of(module: Module) -> list[Tensor]:
+    """Its own, without its children's."""
+    tensors = (*module._parameters.values(), *module._buffers.values())
+    return [each for each in tensors if each is not None]
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    return tensor._data if type(tensor) is PackedWeight else tensor
+
+
+def _place_of(tensor: Tensor) -> tuple[object, ...]:
+    data = memory_of(tensor)
+    layout = (tensor._layout, tensor._contents.dtype) if type(tensor) is PackedWeight else None
+    return data.data_ptr(), data.device, data.dtype, data.shape, data.stride(), layout
