@@ -18,6 +18,8 @@ from torch_ops._linear import Activation, gated_linear, linear_multi
 from torch_ops._route import fuses_epilogues, route_of
 from torch_ops.nn._linear import Linear, is_served, is_served_layer
 
+__all__ = ["activation_name", "gated", "is_intercepted", "may_have_global_hooks", "siblings"]
+
 try:
     from torch.nn.modules.module import _has_any_global_hook as may_have_global_hooks
 except ImportError as error:

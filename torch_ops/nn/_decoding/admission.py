@@ -6,7 +6,7 @@ from torch.nn import Module
 
 from torch_ops.nn._decoding.check import check
 from torch_ops.nn._decoding.fingerprint import Fingerprint, fingerprint_of
-from torch_ops.nn._decoding.forward import SETUP_LOCK, inference
+from torch_ops.nn._decoding.forward import FORWARD_LOCK, inference
 from torch_ops.nn._decoding.network import Network, describe
 from torch_ops.nn._decoding.refusals import CannotDecode, refuse_interference
 
@@ -18,7 +18,7 @@ _VERDICTS: weakref.WeakKeyDictionary[Module, tuple[Fingerprint, str | None]] = (
 
 def admit(model: Module) -> tuple[Network, Fingerprint]:
     """Raises ``CannotDecode``. The comparison with its forward runs only if the model changed."""
-    with SETUP_LOCK:
+    with FORWARD_LOCK:
         network = describe(model)
         refuse_interference(model)
         fingerprint = fingerprint_of(model)

@@ -55,7 +55,7 @@ def check(model: Module, network: Network) -> None:
 def _distance(values: Tensor, reference: Tensor) -> Tensor:
     """Relative for each token, since a trained model's first one can outweigh all the others."""
     values, reference = values.flatten(1).float(), reference.flatten(1).float()
-    return ((values - reference).norm(dim=1) / reference.norm(dim=1).clamp(min=1e-30)).mean()
+    return torch.mean((values - reference).norm(dim=1) / reference.norm(dim=1).clamp(min=1e-30))
 
 
 def _comparisons(model: Any, network: Network, eps: float) -> Iterator[_Comparison]:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-# The check's hooks, SDPA's switches and the capture's stream are all shared between threads.
-SETUP_LOCK = threading.RLock()
+# The check's hooks and SDPA's switches are shared between threads.
+FORWARD_LOCK = threading.RLock()
 # cuDNN builds a plan for each new length, which only a long prompt pays back.
 _LEAST_TOKENS_FOR_CUDNN = 4096
 
@@ -29,7 +29,7 @@ def run_forward(module: Module, input_ids: Tensor, caches: Sequence[Tensor]) -> 
     # transformers is renaming this argument.
     name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
     options = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
-    with SETUP_LOCK, _attention_backends(input_ids.shape[1]):
+    with FORWARD_LOCK, _attention_backends(input_ids.shape[1]):
         return module(input_ids, use_cache=True, **{name: _writer_class()(caches)}, **options)
 
 

@@ -2,13 +2,14 @@
 
 import functools
 import gc
+import threading
 from collections.abc import Callable
 
 import torch
 from torch.cuda import CUDAGraph
 
-from torch_ops.nn._decoding.forward import SETUP_LOCK
-
+# Captures share a stream, and during one PyTorch lets no thread use the default generator.
+CAPTURE_LOCK = threading.Lock()
 _ROOM_BYTES = 256 << 20
 
 
@@ -23,7 +24,7 @@ def capture(run: Callable[[], None], device: torch.device, retired: CUDAGraph | 
     Otherwise PyTorch would hold that of each dead graph until its cache is emptied.
     """
     # Not torch.cuda.graph, which empties the allocator's cache and collects garbage every time.
-    with SETUP_LOCK, torch.cuda.device(device):
+    with CAPTURE_LOCK, torch.cuda.device(device):
         run()
         if torch.cuda.mem_get_info()[0] < _ROOM_BYTES:
             torch.cuda.empty_cache()  # The allocator cannot do that during a capture.

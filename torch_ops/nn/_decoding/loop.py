@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ops.nn._decoding.fingerprint import Fingerprint
+from torch_ops.nn._decoding.graph import CAPTURE_LOCK
 from torch_ops.nn._decoding.network import Network
 from torch_ops.nn._decoding.progress import Progress
 from torch_ops.nn._decoding.prompts import compact
@@ -17,6 +18,8 @@ from torch_ops.nn._decoding.spares import borrowed_runner
 # transformers is renaming the first to the second.
 CACHE_NAMES = ("past_key_values", "cache")
 _SERVED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES}
+
+_Record = tuple[Tensor, ...] | None  # One for each step, if the caller asked for them.
 
 
 class Loop:
@@ -44,8 +47,10 @@ class Loop:
         progress = Progress(stopping_criteria, config, input_ids, self.streamer)
         batch_size, width = input_ids.shape
         capacity = max(prompts.lengths) + progress.max_length - width - 1
-        scores = () if config.return_dict_in_generate and config.output_scores else None
-        all_logits = () if config.return_dict_in_generate and config.output_logits else None
+        scores: _Record = () if config.return_dict_in_generate and config.output_scores else None
+        all_logits: _Record = (
+            () if config.return_dict_in_generate and config.output_logits else None
+        )
         outlives_step = bool(logits_processor) or scores is not None or all_logits is not None
 
         with borrowed_runner(
@@ -61,7 +66,8 @@ class Loop:
                 processed = logits_processor(input_ids, logits)
                 scores, all_logits = _with(scores, processed), _with(all_logits, logits)
                 if config.do_sample:
-                    tokens.copy_(torch.multinomial(processed.softmax(-1), 1)[:, 0])
+                    with CAPTURE_LOCK:
+                        tokens.copy_(torch.multinomial(processed.softmax(-1), 1)[:, 0])
                 else:
                     _argmax(processed, out=tokens)
                 progress.pad(tokens)
@@ -83,7 +89,7 @@ class Loop:
                 if cache is not None:
                     _export(runner.buffers.caches, paddings, input_ids.shape[1] - 1, cache)
 
-        from transformers.generation import GenerateDecoderOnlyOutput
+        from transformers.generation.utils import GenerateDecoderOnlyOutput
 
         fields: dict[str, Any] = {"sequences": input_ids, "scores": scores, "logits": all_logits}
         return GenerateDecoderOnlyOutput(**fields, **caches)
@@ -113,7 +119,7 @@ def _refuse_unserved(
             raise CannotDecode("the attention mask is not that of padding on the left")
 
 
-def _with(earlier: tuple[Tensor, ...] | None, latest: Tensor) -> tuple[Tensor, ...] | None:
+def _with(earlier: _Record, latest: Tensor) -> _Record:
     return None if earlier is None else (*earlier, latest)
 
 

@@ -90,9 +90,9 @@ def describe(model: Module) -> Network:
 
 
 class _Reader:
-    def __init__(self, model: Module, family: Family) -> None:
+    def __init__(self, model: Any, family: Family) -> None:
         self.model, self.family = model, family
-        self.trunk: Any = model.get_submodule(family.trunk)
+        self.trunk = model.get_submodule(family.trunk)
         self.config = self.trunk.config
         table = self.trunk.embed_tokens.weight
         self.dtype, self.device = table.dtype, table.device
