@@ -1,4 +1,6 @@
-"""Times a transformers model, stock against accelerated: by default a random Llama-3.1-8B.
+"""Times a transformers model, stock against accelerated and against nn.generate.
+
+By default it is a random Llama-3.1-8B.
 
 python -m bench.model
 python -m bench.model --checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --batch 1 --modes eager
@@ -68,7 +70,7 @@ def show(rows: list[Row]) -> list[Row]:
     for case, unit, stock, ours in rows:
         gain = f"{ours / stock if unit == 'tokens/s' else stock / ours:.3f}"
         gain = f"{ours - stock:+.0f} MB" if unit == "peak MB" else gain
-        print(f"{case:32}{unit:15}{stock:10.2f}{ours:10.2f}{gain:>10}", flush=True)
+        print(f"{case:34}{unit:15}{stock:10.2f}{ours:10.2f}{gain:>10}", flush=True)
     return rows
 
 
@@ -81,7 +83,7 @@ def main() -> None:
         ),
         *(functools.partial(Prefill, length=length) for length in arguments.prefill),
     ]
-    print(f"{'':47}{'stock':>10}{'ours':>10}{'gain':>10}")
+    print(f"{'':49}{'stock':>10}{'ours':>10}{'gain':>10}")
     rows = []
     for first in range(0, len(cases), arguments.jobs):
         rows += show(run_cases(arguments, cases[first : first + arguments.jobs]))

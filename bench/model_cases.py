@@ -1,16 +1,20 @@
 """What bench/model.py measures. A case warms up, which compiles, and is timed afterwards."""
 
 import copy
+import functools
+import gc
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import transformers
 from torch import Tensor
 
 from torch_ops import nn
+from torch_ops.packing._scheme import Format
 
 Model = Any  # transformers' classes add their methods dynamically.
 Models = dict[str, Model]
@@ -34,6 +38,8 @@ LLAMA_3_1_8B = {
         "original_max_position_embeddings": 8192,
     },
 }
+# "int4" leaves the head in bfloat16, and "int4+lossless" then packs that too.
+FORMATS = ["bf16", "lossless", "int4", "int4+lossless", "fp8", "int8", "mxfp4"]
 # About 5 ms: longer than the host takes to enqueue a compiled step.
 HEAD_START_CYCLES = 10_000_000
 
@@ -49,6 +55,7 @@ class Row(NamedTuple):
 
 
 def load_model(checkpoint: str | None, layers: int | None) -> Model:
+    gc.collect()  # An earlier model.
     torch.manual_seed(0)
     factory: Any = transformers.AutoModelForCausalLM
     changes = {"num_hidden_layers": layers} if layers else {}
@@ -68,6 +75,22 @@ def load_models(checkpoint: str | None, layers: int | None) -> Models:
     ours = copy.deepcopy(stock, {id(each): each for each in stock.parameters()})
     nn.accelerate(ours)
     return {"stock": stock, "ours": ours}
+
+
+def in_format(model: Model, format: str) -> None:
+    """Accelerates it, or packs it in each of the formats that ``+`` joins."""
+    if format == "bf16":
+        nn.accelerate(model)
+    else:
+        for each in format.split("+"):
+            nn.pack(model, cast(Format, each), progress=False)
+
+
+def our_generate(model: Model, tokens: Tensor, new: int, **options: object) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "nn.generate")  # Never time transformers' loop as ours.
+        settings: dict[str, Any] = {"max_new_tokens": new, "do_sample": False, **options}
+        nn.generate(model, tokens, attention_mask=torch.ones_like(tokens), **settings)
 
 
 def random_tokens(models: Models, batch: int, length: int) -> Tensor:
@@ -135,7 +158,10 @@ class Case:
 
 
 class Generate(Case):
-    """Greedy `generate`. With a static cache, transformers compiles the decode step itself."""
+    """Greedy `generate`. With a static cache, transformers compiles the decode step itself.
+
+    `nn.generate` runs beside it in each mode, and is compared with the stock model in that mode.
+    """
 
     def __init__(self, models: Models, modes: list[str], batch: int, prompt: int, new: int) -> None:
         super().__init__(models, modes)
@@ -153,10 +179,22 @@ class Generate(Case):
             do_sample=False,
         )
 
+    def warm_up(self) -> None:
+        our_generate(self.models["ours"], self.tokens, self.new)
+        super().warm_up()
+
     def speeds(self, mode: str, rounds: int) -> list[Row]:
-        seconds = self.race(wall_seconds, mode, rounds)
+        runs = {variant: functools.partial(self.run, variant, mode) for variant in self.models}
+        runs["decoder"] = functools.partial(
+            our_generate, self.models["ours"], self.tokens, self.new
+        )
+        timers = {name: functools.partial(wall_seconds, run) for name, run in runs.items()}
+        seconds = alternating(timers, rounds)
         rates = {variant: len(self.tokens) * self.new / each for variant, each in seconds.items()}
-        rows = [Row(f"{self.name}, {mode}", "tokens/s", **rates)]
+        rows = [
+            Row(f"{self.name}, {mode}", "tokens/s", rates["stock"], rates["ours"]),
+            Row(f"nn.{self.name}, {mode}", "tokens/s", rates["stock"], rates["decoder"]),
+        ]
         if mode == "compiled":
             steps = {variant: self.step_timer(variant) for variant in self.models}
             rows.append(Row(f"{self.name}, {mode}", "GPU ms a step", **alternating(steps, 2)))

@@ -8,6 +8,7 @@ import torch
 from bench import gemm, report, workloads
 from bench.report import Result
 from tests.support.oracle import run_python
+from torch_ops import nn
 
 
 def test_the_listed_workloads():
@@ -51,6 +52,18 @@ def test_the_table_marks_losses_and_takes_the_geometric_mean():
     lines = report.table(results).splitlines()
     assert ["LOSS" in line for line in lines[2:4]] == [False, True]
     assert lines[-1].split()[-4:] == ["2", "2.000", "0.500", "1"]
+
+
+def test_the_plain_step_computes_llama():
+    models = pytest.importorskip("tests.nn.decoding_models")
+    from bench.plain_step import PlainStep
+
+    model, ids = models.tiny_model(), models.random_ids(2, 6)
+    decoder = nn.Decoder(model, 2, 6)
+    decoder.prefill(ids[:, :5])
+    caches = [cache.clone() for cache in decoder._runner.buffers.caches]
+    logits = PlainStep(model, compiles=False).on(caches, ids[:, 5])()
+    models.assert_same_logits(logits, decoder.step(ids[:, 5]))
 
 
 @pytest.mark.gpu
