@@ -69,7 +69,7 @@ class StatefulProcessor(transformers.LogitsProcessor):
 
     def __call__(self, input_ids, scores):
         self.got.append(input_ids)
-        scores[:, 7] = len(self.got) / 4
+        scores[:, 7] = len(self.got) % 5
         return scores
 
 
