@@ -40,7 +40,7 @@ SCHEMES = {
     "int4-zeros": Scheme("int4", symmetric=False),
 }
 
-HUMMING_CONFIGS = {
+HUMMING_CONFIGS: dict[str, dict[str, Any]] = {
     "fp8": {"dtype": "float8e4m3"},
     "int4": {"dtype": "int4", "group_size": 128},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
