@@ -36,7 +36,7 @@ Schedule Schedule::of(const DecodeAttention& attention, int sm_count, bool has_c
           .warps = knob("WARPS", kWarps),
           .merges_in_cluster =
               has_clusters && splits > 1 && splits <= kMergeWidth && knob("CLUSTER", 1),
-          .trigger = knob("ATRIGGER", 0)};
+          .trigger = knob("TMA", 1)};
 }
 
 }  // namespace torch_ops::attention

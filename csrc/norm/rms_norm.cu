@@ -9,6 +9,7 @@
 #include "torch_ops/device/pack.cuh"
 #include "torch_ops/device/reduction.cuh"
 #include "torch_ops/norm.h"
+#include "torch_ops/runtime/handover.h"
 #include "torch_ops/runtime/knob.h"
 #include "torch_ops/runtime/launch.h"
 
@@ -171,7 +172,9 @@ void launch(const RmsNorm& norm, cudaStream_t stream) {
       is_aligned ? rms_norm_kernel<T, true> : rms_norm_kernel<T, false>,
       {.blocks = blocks, .threads = threads, .shared_percent = is_short ? 100 : -1}, stream, norm,
       knob("NTRIGGER", 1));
-  if (is_short) runtime::note_short_kernel(stream, knob("NIDLE", 32));
+  if (is_short)
+    runtime::leave_handover(stream,
+                            {.frees_sms_unevenly = true, .idle_dram_us = 1.0 * knob("NIDLE", 64)});
 }
 
 }  // namespace

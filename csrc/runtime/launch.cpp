@@ -1,18 +1,12 @@
 #include "torch_ops/runtime/launch.h"
 
 #include <limits>
-#include <utility>
 
 #include "torch_ops/runtime/context.h"
 #include "torch_ops/runtime/cuda_check.h"
 
 namespace torch_ops::runtime {
 namespace {
-
-thread_local struct {
-  cudaStream_t stream;
-  double idle_dram_us;
-} short_kernel;
 
 void launch(const void* kernel, const Grid& grid, bool starts_early, int cluster_blocks,
             cudaStream_t stream, void** arguments) {
@@ -42,14 +36,6 @@ void launch(const void* kernel, const Grid& grid, bool starts_early, int cluster
 }
 
 }  // namespace
-
-void note_short_kernel(cudaStream_t stream, double idle_dram_us) {
-  short_kernel = {stream, idle_dram_us};
-}
-
-double take_idle_dram_us(cudaStream_t stream) {
-  return short_kernel.stream == stream ? std::exchange(short_kernel.idle_dram_us, 0) : 0;
-}
 
 std::size_t allow_all_shared_memory_untyped(const void* kernel) {
   const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);

@@ -72,9 +72,9 @@ int Launch::prefetched_k_tiles() const {
   // Decoding makes that gap longer. But 4-bit codes are decoded no faster than they arrive, so
   // there a head start is of no use.
   const int bits = code_bits(group.first().weight_format.encoding);
-  const int bytes_per_sm =
-      knob("PRE", bits == 16 || bits == 4 ? 44 : 72) * 1024 + static_cast<int>(idle_dram_us * 1024);
-  const int kMostBytesPerBlock = 128 * 1024 + static_cast<int>(idle_dram_us * 1024);
+  const int more_bytes = static_cast<int>(handover.idle_dram_us * 1024);
+  const int bytes_per_sm = knob("PRE", bits == 16 || bits == 4 ? 44 : 72) * 1024 + more_bytes;
+  const int kMostBytesPerBlock = 128 * 1024 + more_bytes;
   const TileGrid& grid = shape.grid;
   const int clusters =
       std::min(grid.cluster_tiles.features, device.resident_clusters[grid.cluster.blocks()]);
@@ -87,18 +87,27 @@ int Launch::prefetched_k_tiles() const {
                              static_cast<int>(shape.feature_bytes));
 }
 
+// The next kernel's blocks should arrive before the first of these has ended, or two of them would
+// share that SM and decode at half speed. The blocks' ends lie about this far apart.
+int Launch::lead_k_tiles() const {
+  return shape.grid.k_tiles / shape.grid.cluster.split_k / knob("LEAD", 7);
+}
+
 void Launch::run(const void* kernel, void* params) const {
   const int cluster_blocks = shape.grid.cluster.blocks();
-  int shared_bytes = shape.storage.total_bytes();
-  if (idle_dram_us > 0 && shape.clusters <= device.resident_clusters[cluster_blocks] &&
-      knob("PAD", 1)) {
-    shared_bytes = std::max(shared_bytes, kHalfSmSharedBytes + 1024);
-  }
+  const bool has_sms_to_spare = shape.clusters <= device.resident_clusters[cluster_blocks];
+  // With over half of an SM's shared memory, no two of these blocks can land on one.
+  const int least_shared_bytes =
+      has_sms_to_spare && (handover.frees_sms_unevenly || knob("PAD", 1) == 3)
+          ? kHalfSmSharedBytes + 128
+          : 0;
+  const int shared_bytes = std::max(shape.storage.total_bytes(), least_shared_bytes);
   const runtime::Grid grid{
       .blocks = shape.clusters * cluster_blocks,
       .threads = dim3(kKernels[shape.kernel].threads(shape.weight_piece_bytes > 0)),
       .shared_bytes = static_cast<std::size_t>(shared_bytes)};
   runtime::launch_clusters_early(kernel, grid, cluster_blocks, stream, &params);
+  runtime::leave_handover(stream, {.frees_sms_unevenly = !has_sms_to_spare && knob("PAD", 2) >= 2});
 }
 
 }  // namespace torch_ops::sm90

@@ -8,6 +8,7 @@
 
 #include "torch_ops/core/gemm/linear_pointers.h"
 #include "torch_ops/core/gemm/sm90/launch_shape.h"
+#include "torch_ops/runtime/handover.h"
 #include "torch_ops/runtime/tensor_map.h"
 
 namespace torch_ops::sm90 {
@@ -32,7 +33,7 @@ struct Launch {
   std::span<const LinearPointers> pointers;  // For each layer of the group.
   char* free_workspace;
   cudaStream_t stream;
-  double idle_dram_us;  // While the previous kernel runs, if that is a short one of ours.
+  runtime::Handover handover;  // From the previous kernel.
 
   // A 16-bit [rows, K] matrix. If TMA cannot address it, it is first copied to the workspace.
   runtime::TmaMatrix dense_operand(const void* data, const MatrixLayout& layout, std::int64_t rows);
@@ -47,6 +48,8 @@ struct Launch {
   [[nodiscard]] bool evicts_x_first() const;
   // How much of its first weights a block prefetches to L2 while the previous kernel ends.
   [[nodiscard]] int prefetched_k_tiles() const;
+  // A block with packed weights lets the next kernel start when it has this much left to load.
+  [[nodiscard]] int lead_k_tiles() const;
 
   void run(const void* kernel, void* params) const;
 };

@@ -2,7 +2,6 @@
 
 #include "gemm/group_launcher.h"
 #include "gemm/sm90/compiled_kernels.h"
-#include "torch_ops/runtime/launch.h"
 
 namespace torch_ops::sm90 {
 namespace {
@@ -28,7 +27,7 @@ class Launcher final : public GroupLauncher {
                   layers,
                   static_cast<char*>(workspace),
                   stream,
-                  runtime::take_idle_dram_us(stream)};
+                  runtime::take_handover(stream)};
     kernel_.launch(launch);
   }
 

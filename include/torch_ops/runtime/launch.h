@@ -24,12 +24,6 @@ void check_kernels_load(int device);
 // is below the GPU's own where that runs older code.
 int portable_code_capability();
 
-// Tells this thread's next launch on the stream that it follows a kernel which leaves DRAM idle for
-// about so long. It changes only how that launch starts, never its result.
-void note_short_kernel(cudaStream_t stream, double idle_dram_us);
-// That time, once, or else 0.
-double take_idle_dram_us(cudaStream_t stream);
-
 // How many clusters of this size the stream's SMs hold at once, with one block on each SM.
 int resident_clusters(int cluster_blocks, cudaStream_t stream);
 
