@@ -67,15 +67,15 @@ def packed_race(
     plans = some_of(ranked, count // (3 if is_long(m, n, k) else 1), draw)
     draw.shuffle(plans)
     each = 1 + gated
-    layers = [weights[i : i + each] for i in range(0, len(weights) - gated, each)]
 
     def call_with(plan: str) -> _timing.Call:
         op: Callable[..., Tensor] = gated_linear if gated else linear
-        return lambda i: op(x, *layers[i % len(layers)], plan=plan, quantize_x=quantize_x)
+        return lambda i: op(
+            x, *weights[i * each : (i + 1) * each], plan=plan, quantize_x=quantize_x
+        )
 
-    # A long chain, since blocks take some launches to settle on their SMs.
-    chain = min(24, max(2, round(700 / each / floor_us(m, n, k))))
-    us = _timing.race({plan: call_with(plan) for plan in plans}, chain, 3)
+    chain = min(len(weights) // each, max(2, round(500 / each / floor_us(m, n, k))))
+    us = _timing.race({plan: call_with(plan) for plan in plans}, chain, 3, _timing.l2_flusher())
     format = astuple(WeightFormat.of(weights[0]))  # type: ignore[arg-type]
     options = {"format": format, "gated": gated, "quantize_x": quantize_x}
     return {"m": m, "n": n, "k": k, **options, "us": us}
@@ -83,11 +83,11 @@ def packed_race(
 
 def packed_races(count: int, draw: random.Random) -> Iterator[dict[str, Any]]:
     """Llama's layers meet every format, and the others a few. Wide layers may be gated."""
-    for n, k in tqdm([*workloads.LLAMA, (14336, 4096), *OTHER_SHAPES], unit="layer"):
+    for n, k in tqdm([*workloads.LLAMA, *OTHER_SHAPES], unit="layer"):
         dense = torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
         is_llama = (n, k) in workloads.LLAMA
         for scheme in draw.sample([*SCHEMES.values()], len(SCHEMES) if is_llama else 3):
-            gated = not is_llama and n >= 2 * k and draw.random() < 0.7
+            gated = not is_llama and n >= 2 * k and draw.random() < 0.5
             weights = _timing.copies_of(scheme.pack(dense), 24)
             for low, high in itertools.pairwise(PACKED_M_BAND_EDGES):
                 m = draw.randint(low + 1, high)

@@ -13,7 +13,6 @@
 #include "torch_ops/device/mbarrier.cuh"
 #include "torch_ops/runtime/device_query.h"
 #include "torch_ops/runtime/handover.h"
-#include "torch_ops/runtime/knob.h"
 #include "torch_ops/runtime/launch.h"
 #include "torch_ops/runtime/tensor_map.h"
 
@@ -106,8 +105,8 @@ class Block {
   }
 
   __device__ __forceinline__ Ring make_ring() const {
-    return {shared_address(&shared_.of_warp(warp_)), shared_.ring_barriers[warp_], keys(), values(),
-            schedule_.trigger};
+    return {shared_address(&shared_.of_warp(warp_)), shared_.ring_barriers[warp_], keys(),
+            values()};
   }
 
   // Leaves each warp's partials in its ring.
@@ -341,9 +340,10 @@ bool is_empty(const DecodeAttention& attention) {
 
 Schedule schedule_for(const DecodeAttention& attention, cudaStream_t stream) {
   const DeviceDescription& device = describe_device(stream);
-  const bool has_clusters =
-      device.resident_clusters[kMergeWidth] > 0 && runtime::portable_code_capability() >= 90;
-  return Schedule::of(attention, device.sm_count, has_clusters);
+  const bool is_hopper = device.sm90_obstacle.empty() &&
+                         device.resident_clusters[kMergeWidth] > 0 &&
+                         runtime::portable_code_capability() >= 90;
+  return Schedule::of(attention, device.sm_count, is_hopper);
 }
 
 }  // namespace
@@ -389,8 +389,8 @@ void launch_decode_attention(const DecodeAttention& attention, void* workspace,
   Params params{attention, schedule_for(attention, stream),
                 static_cast<int>(attention.q_heads / attention.kv_heads), workspace};
   launcher_for(attention)(params, stream);
-  runtime::leave_handover(stream,
-                          {.frees_sms_unevenly = true, .idle_dram_us = 1.0 * knob("AIDLE", 112)});
+  // A short call leaves DRAM idle for most of its time, and a long one while it ends.
+  runtime::leave_handover(stream, {.frees_sms_unevenly = true, .idle_dram_us = 4.5});
 }
 
 }  // namespace torch_ops

@@ -21,9 +21,8 @@ struct Schedule {
   int splits;
   int warps;
   bool merges_in_cluster;  // Otherwise several splits go through the workspace.
-  int trigger;
 
-  static Schedule of(const DecodeAttention& attention, int sm_count, bool has_clusters);
+  static Schedule of(const DecodeAttention& attention, int sm_count, bool is_hopper);
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE bool needs_merge_kernel() const {
     return splits > 1 && !merges_in_cluster;

@@ -57,12 +57,8 @@ class TileRing {
   using Barriers = std::uint64_t[kSlots];
 
   __device__ __forceinline__ TileRing(SharedAddress slots, Barriers& barriers,
-                                      CacheHead<Element> keys, CacheHead<Element> values, int mode)
-      : slots_(slots),
-        barriers_(shared_address(barriers)),
-        keys_(keys),
-        values_(values),
-        mode_(mode) {
+                                      CacheHead<Element> keys, CacheHead<Element> values)
+      : slots_(slots), barriers_(shared_address(barriers)), keys_(keys), values_(values) {
 #if __CUDA_ARCH__ >= 900
     if (elect_one_lane()) {
       tma::prefetch_descriptor(keys.map);
@@ -105,7 +101,7 @@ class TileRing {
 
  private:
   __device__ __forceinline__ bool is_whole(int token) const {
-    return token + kTileTokens <= stored_end_ && mode_ > 0;
+    return token + kTileTokens <= stored_end_;
   }
   __device__ __forceinline__ Tile front() const {
     return {slots_ + fills_ % kSlots * Tile::kBytes};
@@ -128,7 +124,7 @@ class TileRing {
     if (is_whole(next_load_) && elect_one_lane()) {
       mbarrier::arrive_expecting_bytes(barrier(), Tile::kBytes);
       tma::load(front().start, cache.map, {0, next_load_, 0, cache.head, cache.sequence}, barrier(),
-                cache_policy(/*evict_first=*/mode_ == 1));
+                cache_policy(/*evict_first=*/true));
     }
     return is_whole(next_load_);
 #else
@@ -154,7 +150,6 @@ class TileRing {
   SharedAddress barriers_;
   CacheHead<Element> keys_;
   CacheHead<Element> values_;
-  int mode_;
   int stored_end_;
   int next_load_;
   unsigned fills_ = 0;

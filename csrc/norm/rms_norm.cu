@@ -10,7 +10,6 @@
 #include "torch_ops/device/reduction.cuh"
 #include "torch_ops/norm.h"
 #include "torch_ops/runtime/handover.h"
-#include "torch_ops/runtime/knob.h"
 #include "torch_ops/runtime/launch.h"
 
 namespace torch_ops {
@@ -85,8 +84,7 @@ __device__ __forceinline__ float row_sum(float value) {
 }
 
 template <class T, bool kIsAligned>
-__global__ __launch_bounds__(kMostThreads, 1) void rms_norm_kernel(const RmsNorm norm,
-                                                                   int trigger) {
+__global__ __launch_bounds__(kMostThreads, 1) void rms_norm_kernel(const RmsNorm norm) {
   constexpr int kWidth = kPackWidth<T>;
   struct Operands {
     uint4 x, weight, residual;
@@ -111,14 +109,14 @@ __global__ __launch_bounds__(kMostThreads, 1) void rms_norm_kernel(const RmsNorm
       visit(column);
   };
 
-  if (trigger == 1) let_next_kernel_start();
+  // The next kernel can set itself up and prefetch while both earlier ones run.
+  let_next_kernel_start();
 #pragma unroll
   for (int i = 0; i < kHeldPacks; ++i) {
     if (row == 0 && first + i * step < weight.columns)
       prefetch_to_l2(weight.data + first + i * step);
   }
   wait_for_previous_kernel();
-  if (trigger == 2) let_next_kernel_start();
 
   Operands held[kHeldPacks];
 #pragma unroll
@@ -170,11 +168,8 @@ void launch(const RmsNorm& norm, cudaStream_t stream) {
   const bool is_short = blocks <= 256;
   runtime::launch_early(
       is_aligned ? rms_norm_kernel<T, true> : rms_norm_kernel<T, false>,
-      {.blocks = blocks, .threads = threads, .shared_percent = is_short ? 100 : -1}, stream, norm,
-      knob("NTRIGGER", 1));
-  if (is_short)
-    runtime::leave_handover(stream,
-                            {.frees_sms_unevenly = true, .idle_dram_us = 1.0 * knob("NIDLE", 64)});
+      {.blocks = blocks, .threads = threads, .shared_percent = is_short ? 100 : -1}, stream, norm);
+  if (is_short) runtime::leave_handover(stream, {.frees_sms_unevenly = true, .idle_dram_us = 2.5});
 }
 
 }  // namespace
