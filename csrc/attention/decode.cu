@@ -1,4 +1,4 @@
-// Attention for one new token of each sequence. It is bound by reading the caches, once.
+// Attention for one new token of each sequence. It is bound by reading the caches.
 //
 //   caches --TMA--> a warp's ring --mma.sync--> the warp's partials --> the block's --> result
 //
@@ -29,7 +29,8 @@ struct Params {
   CUtensorMap value_map;
 };
 
-// Behind it come each warp's part, and then what a cluster's blocks send here.
+// A block's shared memory is this struct, an OfWarp for each warp, and the partials from its
+// cluster.
 template <class Element, int kHeadSize>
 struct alignas(1024) SharedStorage {
   using Ring = TileRing<Element, kHeadSize>;
@@ -173,7 +174,8 @@ class Block {
     return {attention_.values, params_.value_map, sequence_, kv_head_};
   }
 
-  // The tile gets it from shared memory, so no block has to wait for the cache to hold it.
+  // Puts the new token's row into the cache, and into the tile, so that no block has to read it
+  // back.
   __device__ __forceinline__ void append(const Row& row, Tile<kHeadSize> tile, int in_tile,
                                          Element* in_cache) const {
     if (const int piece = threadIdx.x % 32; piece < kHeadSize / kPiece) {
@@ -294,19 +296,18 @@ template <class Element, int kHeadSize>
 void launch(Params& params, cudaStream_t stream) {
   const DecodeAttention& attention = params.attention;
   const Schedule& schedule = params.schedule;
-  if (runtime::portable_code_capability() >= 90 && attention.capacity >= kTileTokens) {
+  if (runtime::portable_code_capability() >= 90 && attention.capacity > 0) {
     params.key_map = map_of<kHeadSize>(attention, attention.keys);
     params.value_map = map_of<kHeadSize>(attention, attention.values);
   }
   const auto kernel = decode_attention_kernel<Element, kHeadSize>;
   runtime::allow_all_shared_memory(kernel);
-  // An SM runs kernels side by side only if they divide its memory alike.
   runtime::launch_early(
       kernel,
       {.blocks = attention.batch * attention.kv_heads * schedule.query_groups * schedule.splits,
        .threads = dim3(32 * schedule.warps),
        .shared_bytes = SharedStorage<Element, kHeadSize>::bytes(schedule),
-       .shared_percent = 100,
+       .shared_percent = 100,  // As for the linear layers, or they could not share an SM.
        .cluster_blocks = schedule.merges_in_cluster ? schedule.splits : 1},
       stream, params);
   if (schedule.needs_merge_kernel()) {

@@ -1,7 +1,7 @@
 // One warp's attention over a series of tiles, as in FlashAttention but transposed:
 //
-//   scores[16 tokens, 8 queries] = keys @ queries.T       sums[head size, 8 queries] += values.T @
-//   weights
+//   scores[16 tokens, 8 queries] = keys @ queries.T
+//   sums[head size, 8 queries] += values.T @ weights
 //
 // The queries take the narrow side of mma.sync, where few of them waste the least. In both results
 // a lane holds the same two queries, so it has the factors for its own sums.

@@ -19,13 +19,13 @@ int splits_for(std::int64_t contexts, std::int64_t tokens, int sm_count) {
   return static_cast<int>(splits > kMergeWidth ? splits : std::bit_floor(splits));
 }
 
-// The warps' rings set how many blocks a Hopper SM holds: one of 8 warps, two of 6, three of 4 and
-// four of 3. With more room than a wave needs, its blocks would crowd on the SMs that come free
-// first.
+// The warps' rings set how many blocks a Hopper SM holds. With heads of 128 that is one of 8 warps,
+// two of 6, three of 4 and four of 3. With more room than a wave needs, its blocks would crowd on
+// the SMs that come free first.
 int hopper_warps(std::int64_t blocks, int splits, std::int64_t tokens, std::int64_t sm_count) {
   if (splits > 1) return 2 * blocks <= sm_count ? 6 : kUsualWarps;
-  const bool has_one_for_each_sm = blocks <= sm_count && 4 * blocks > 3 * sm_count;
-  if (has_one_for_each_sm || tokens > kLongContextTokens) return 8;
+  const bool fills_last_wave = 4 * ((blocks - 1) % sm_count + 1) > 3 * sm_count;
+  if (fills_last_wave && (blocks <= sm_count || tokens > kLongContextTokens)) return 8;
   return blocks > 3 * sm_count ? 3 : kUsualWarps;
 }
 

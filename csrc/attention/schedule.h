@@ -7,8 +7,7 @@
 
 namespace torch_ops::attention {
 
-// The two sides of one mma.sync. The queries that share a cache head go together, so it is read
-// once.
+// The two sides of one mma.sync. Up to 8 queries of one cache head share a pass over it.
 inline constexpr int kTileTokens = 16;
 inline constexpr int kBlockQueries = 8;
 // The most partial results that are merged in one step: a block's warps, or a cluster's blocks.

@@ -84,6 +84,8 @@ class TileRing {
   __device__ __forceinline__ bool has_requested_all() const { return next_load_ >= stored_end_; }
 
   // The oldest tile, which starts at that token. Refilling its slot moves on to the next.
+  // No whole tile follows a ragged one, so the barriers skip no phase, and TMA never overwrites
+  // what the lanes wrote.
   __device__ __forceinline__ Tile wait_for_front([[maybe_unused]] int token) const {
     wait_for_async_copy_groups<kSlots - 1>();
 #if __CUDA_ARCH__ >= 900

@@ -109,7 +109,7 @@ __global__ __launch_bounds__(kMostThreads, 1) void rms_norm_kernel(const RmsNorm
       visit(column);
   };
 
-  // The next kernel can set itself up and prefetch while both earlier ones run.
+  // The next kernel can then set itself up and prefetch as soon as there is room for it.
   let_next_kernel_start();
 #pragma unroll
   for (int i = 0; i < kHeldPacks; ++i) {

@@ -20,7 +20,7 @@ NEEDS = {"jit.md": pytest.mark.cuda_build, "cuda.md": pytest.mark.gpu}
     "page", [pytest.param(name, marks=NEEDS.get(name, ())) for name in EXAMPLES]
 )
 def test_examples(page):
-    if page == "models.md":
+    if page in ("models.md", "decoding.md"):
         pytest.importorskip("transformers")
     is_other_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0)
     if "invariant" in EXAMPLES[page] and is_other_gpu:

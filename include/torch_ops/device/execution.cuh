@@ -60,7 +60,8 @@ __device__ __forceinline__ void grow_warpgroup_registers() {
 }
 
 // Before this, the stream's previous kernel may still be writing: global memory is off limits,
-// except for prefetches to L2, which is coherent. Before Hopper, no kernel starts early.
+// except for prefetches to L2, which is coherent, and reads past L1 that only guide those. Before
+// Hopper, no kernel starts early.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

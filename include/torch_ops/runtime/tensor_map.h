@@ -34,7 +34,7 @@ CUtensorMap tensor_map(const TmaMatrix& matrix, const TmaBox& box, int boxes, in
 struct TmaDimension {
   std::int64_t extent;
   int box;
-  std::int64_t stride_bytes = 8;  // Of any but the first, a multiple of 16.
+  std::int64_t stride_bytes = 8;  // A multiple of 16. The first dimension's is not used.
 };
 
 // Of 8-byte words. The innermost dimension comes first. Boxes arrive dense and unswizzled.
