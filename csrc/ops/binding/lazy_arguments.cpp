@@ -30,7 +30,7 @@ void resolve_arguments(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   std::vector<std::pair<Tensor, Tensor>> written_copies;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const c10::Argument& argument = op.schema().arguments()[i];
-    const c10::IValue given = arguments[i];
+    const c10::IValue given = std::move(arguments[i]);
     arguments[i] = resolved<kLazy>(python_name(op), argument.name().c_str(), given);
     if (is_written(argument) && given.toTensor().key_set().has(kLazy)) {
       written_copies.emplace_back(given.toTensor(), arguments[i].toTensor());
