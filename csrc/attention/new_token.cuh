@@ -1,8 +1,7 @@
 // Brings the new token's heads to shared memory, through their norms and the rotation.
 #pragma once
 
-#include "attention/tile.cuh"
-#include "torch_ops/device/reduction.cuh"
+#include "attention/online_softmax.cuh"
 
 namespace torch_ops::attention {
 
