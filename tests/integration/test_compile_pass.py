@@ -1,5 +1,6 @@
 """What the torch.compile pass fuses, what it leaves, and how it lives with Inductor."""
 
+import collections
 import math
 
 import pytest
@@ -57,8 +58,13 @@ def ops_of(graph):
 
 
 def evaluate(graph, **tensors):
-    """The graph takes its inputs in their order of first use."""
-    return torch.fx.Interpreter(graph.owning_module, graph=graph).run(*tensors.values())
+    """Dynamo's versions order the inputs differently. Those of one shape go by first use."""
+    by_shape = collections.defaultdict(list)
+    for tensor in tensors.values():
+        by_shape[tensor.shape].append(tensor)
+    shapes = [node.meta["val"].shape for node in graph.find_nodes(op="placeholder")]
+    inputs = [by_shape[shape].pop(0) for shape in shapes]
+    return torch.fx.Interpreter(graph.owning_module, graph=graph).run(*inputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -71,7 +71,7 @@ def test_an_unknown_version(monkeypatch):
 def test_the_legacy_format_is_refused_and_not_read_as_garbage():
     file = saved(pack(torch.ones(4, 32), "int8"), _use_new_zipfile_serialization=False)
     with pytest.raises(RuntimeError, match="legacy format"):
-        torch.load(file)
+        torch.load(file, weights_only=False)
 
 
 def test_a_file_of_version_1_still_loads():
