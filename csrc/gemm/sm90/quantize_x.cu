@@ -58,13 +58,19 @@ __device__ __forceinline__ std::uint32_t largest_magnitude(const Chunk& chunk) {
   return max(largest & 0xFFFF, largest >> 16);
 }
 
+// Only Hopper runs this file's kernel, but it is compiled for every GPU of the build.
 __device__ __forceinline__ std::uint32_t largest_in_block(std::uint32_t own) {
+#if __CUDA_ARCH__ < 800
+  __trap();
+  return own;
+#else
   __shared__ std::uint32_t of_warps[kMostThreads / kWarpThreads];
   const unsigned lane = threadIdx.x % kWarpThreads;
   const std::uint32_t of_warp = __reduce_max_sync(kAllLanes, own);
   if (lane == 0) of_warps[threadIdx.x / kWarpThreads] = of_warp;
   __syncthreads();
   return __reduce_max_sync(kAllLanes, lane < blockDim.x / kWarpThreads ? of_warps[lane] : 0);
+#endif
 }
 
 // Four neighbouring lanes hold a 4 x 4 matrix of words, a row each.
