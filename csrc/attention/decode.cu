@@ -1,18 +1,20 @@
 // Attention for one new token of each sequence. It is bound by reading the caches.
 //
-//   caches --cp.async--> a warp's ring --mma.sync--> the warp's partials --> the block's --> result
+//   caches --TMA--> a warp's ring --mma.sync--> the warp's partials --> the block's --> result
 //
 // The last arrow joins a context's splits: within a cluster, or else in a second kernel.
 #include <algorithm>
 #include <limits>
 
 #include "attention/new_token.cuh"
+#include "attention/online_softmax.cuh"
 #include "attention/tile_ring.cuh"
 #include "torch_ops/device/cluster.cuh"
 #include "torch_ops/device/mbarrier.cuh"
 #include "torch_ops/runtime/device_query.h"
 #include "torch_ops/runtime/handover.h"
 #include "torch_ops/runtime/launch.h"
+#include "torch_ops/runtime/tensor_map.h"
 
 namespace torch_ops {
 namespace attention {
@@ -23,22 +25,28 @@ struct Params {
   Schedule schedule;
   int queries_per_kv_head;
   void* partials;  // [query][split], for the second kernel.
+  CUtensorMap key_map;
+  CUtensorMap value_map;
 };
 
+// A block's shared memory is this struct, an OfWarp for each warp, and the partials from its
+// cluster.
 template <class Element, int kHeadSize>
-struct SharedStorage {
+struct alignas(1024) SharedStorage {
+  using Ring = TileRing<Element, kHeadSize>;
   union OfWarp {
-    typename TileRing<Element, kHeadSize>::Slots ring;
+    char ring[Ring::kSlots * Tile<kHeadSize>::kBytes];
     Partial<kHeadSize> partials[kBlockQueries];
   };
 
-  std::uint64_t received_barrier;
   NewHeads<Element, kHeadSize> new_heads;
+  typename Ring::Barriers ring_barriers[kMergeWidth];
+  std::uint64_t received_barrier;
 
   __device__ __forceinline__ OfWarp& of_warp(int warp) {
     return reinterpret_cast<OfWarp*>(this + 1)[warp];
   }
-  // What a cluster's blocks send here: [own query][split].
+  // [own query][split]
   __device__ __forceinline__ Partial<kHeadSize>* received() {
     return of_warp(blockDim.x / 32).partials;
   }
@@ -79,7 +87,7 @@ class Block {
       const Split guess = Split::of(attention_, sequence_, split_, schedule_.splits);
       const int tokens = min(guess.end - guess.first, Ring::kSlots / 2 * Ring::token_step());
       for (const CacheHead<Element>& cache : {keys(), values()}) {
-        if (tokens <= 0 || cache.token_stride != kHeadSize) continue;
+        if (tokens <= 0 || cache.cache.token_stride != kHeadSize) continue;
         prefetch_to_l2(cache.token(guess.first), tokens * kHeadSize * sizeof(Element));
       }
     }
@@ -97,13 +105,18 @@ class Block {
     shared_.new_heads.clear_spare_queries(queries_);
   }
 
+  __device__ __forceinline__ Ring make_ring() const {
+    return {shared_address(&shared_.of_warp(warp_)), shared_.ring_barriers[warp_], keys(),
+            values()};
+  }
+
   // Leaves each warp's partials in its ring.
-  __device__ __forceinline__ void attend() const {
+  __device__ __forceinline__ void attend(Ring& ring) const {
     const Split split = Split::of(attention_, sequence_, split_, schedule_.splits);
     const bool appends = attention_.new_token.key.data != nullptr;
-    const int stored_end = min(split.end, split.length - appends);
-    auto& own = shared_.of_warp(warp_uniform(threadIdx.x / 32));
-    Ring ring(own.ring, keys(), values(), split.first, stored_end);
+    const int stored_end = warp_uniform(min(split.end, split.length - appends));
+    const int first_token = warp_uniform(split.first) + warp_ * kTileTokens;
+    ring.start(first_token, stored_end);
     if (ring.has_requested_all()) let_next_kernel_start();
 
     auto& heads = shared_.new_heads;
@@ -111,11 +124,11 @@ class Block {
     __syncthreads();
     OnlineSoftmax<Element, kHeadSize> softmax(heads.rows + heads.kFirstQuery, attention_.scale);
 #pragma unroll 1
-    for (int token = ring.first_token(); token < split.end; token += Ring::token_step()) {
+    for (int token = first_token; token < split.end; token += Ring::token_step()) {
       const bool has_new = stored_end < split.end && stored_end - token < kTileTokens;
       const auto front = [&](const Row& new_row, CacheHead<Element> cache) {
-        Row* tile = ring.front();
-        if (has_new) append(new_row, tile[stored_end - token], cache.token(stored_end));
+        const Tile<kHeadSize> tile = ring.wait_for_front(token);
+        if (has_new) append(new_row, tile, stored_end - token, cache.token(stored_end));
         return tile;
       };
       softmax.weigh(front(heads.rows[heads.kKey], keys()), split.end - token);
@@ -126,7 +139,7 @@ class Block {
     }
     wait_for_async_copies();
     __syncwarp();
-    softmax.write_to(own.partials);
+    softmax.write_to(shared_.of_warp(warp_).partials);
     __syncthreads();
   }
 
@@ -155,19 +168,20 @@ class Block {
 
  private:
   __device__ __forceinline__ CacheHead<Element> keys() const {
-    return {attention_.keys, sequence_, kv_head_};
+    return {attention_.keys, params_.key_map, sequence_, kv_head_};
   }
   __device__ __forceinline__ CacheHead<Element> values() const {
-    return {attention_.values, sequence_, kv_head_};
+    return {attention_.values, params_.value_map, sequence_, kv_head_};
   }
 
   // Puts the new token's row into the cache, and into the tile, so that no block has to read it
   // back.
-  __device__ __forceinline__ void append(const Row& row, Row& in_tile, Element* in_cache) const {
-    if (const int column = threadIdx.x % 32 * 8; column < kHeadSize) {
-      const auto piece = *reinterpret_cast<const uint4*>(row.values + column);
-      *reinterpret_cast<uint4*>(in_tile.values + column) = piece;
-      if (earlier_queries_ == 0) *reinterpret_cast<uint4*>(in_cache + column) = piece;
+  __device__ __forceinline__ void append(const Row& row, Tile<kHeadSize> tile, int in_tile,
+                                         Element* in_cache) const {
+    if (const int piece = threadIdx.x % 32; piece < kHeadSize / kPiece) {
+      const uint4 words = reinterpret_cast<const uint4*>(row.values)[piece];
+      shared_at<uint4>(tile.address(in_tile, piece)) = words;
+      if (earlier_queries_ == 0) reinterpret_cast<uint4*>(in_cache)[piece] = words;
     }
     __syncwarp();
   }
@@ -214,6 +228,7 @@ class Block {
   const DecodeAttention& attention_;
   const Schedule& schedule_;
   SharedStorage<Element, kHeadSize>& shared_;
+  int warp_ = warp_uniform(threadIdx.x / 32);
   int sequence_;
   int kv_head_;
   int split_;
@@ -226,12 +241,13 @@ template <class Element, int kHeadSize>
 __global__ __launch_bounds__(32 * kMergeWidth, 1) void decode_attention_kernel(
     [[maybe_unused]] const __grid_constant__ Params params) {
 #if __CUDA_ARCH__ >= 800
-  extern __shared__ uint4 shared[];
+  extern __shared__ __align__(1024) char shared[];
   const Block<Element, kHeadSize> block(
       params, *reinterpret_cast<SharedStorage<Element, kHeadSize>*>(shared));
+  auto ring = block.make_ring();
   block.set_up();
   wait_for_previous_kernel();
-  block.attend();
+  block.attend(ring);
   block.merge();
 #endif
 }
@@ -260,18 +276,38 @@ __global__ void merge_splits_kernel(const __grid_constant__ Params params) {
           blockIdx.x % static_cast<unsigned>(params.attention.q_heads), quad);
 }
 
+template <int kHeadSize>
+CUtensorMap map_of(const DecodeAttention& attention, const KvCache& cache) {
+  constexpr int kColumns = Tile<kHeadSize>::kPanelColumns;
+  const auto dimension = [](std::int64_t extent, int box, std::int64_t stride) {
+    return runtime::TmaDimension{extent, box, extent > 1 ? 2 * stride : 16};
+  };
+  return runtime::tensor_map(
+      cache.data,
+      {{{kColumns, kColumns},
+        dimension(attention.capacity, kTileTokens, cache.token_stride),
+        dimension(kHeadSize / kColumns, kHeadSize / kColumns, kColumns),
+        dimension(attention.kv_heads, 1, cache.head_stride),
+        dimension(attention.batch, 1, cache.batch_stride)}},
+      kColumns == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B);
+}
+
 template <class Element, int kHeadSize>
-void launch(const Params& params, cudaStream_t stream) {
-  const auto& [attention, schedule, queries_per_kv_head, partials] = params;
+void launch(Params& params, cudaStream_t stream) {
+  const DecodeAttention& attention = params.attention;
+  const Schedule& schedule = params.schedule;
+  if (runtime::portable_code_capability() >= 90 && attention.capacity > 0) {
+    params.key_map = map_of<kHeadSize>(attention, attention.keys);
+    params.value_map = map_of<kHeadSize>(attention, attention.values);
+  }
   const auto kernel = decode_attention_kernel<Element, kHeadSize>;
   runtime::allow_all_shared_memory(kernel);
-  // An SM runs kernels side by side only if they divide its memory alike.
   runtime::launch_early(
       kernel,
       {.blocks = attention.batch * attention.kv_heads * schedule.query_groups * schedule.splits,
        .threads = dim3(32 * schedule.warps),
        .shared_bytes = SharedStorage<Element, kHeadSize>::bytes(schedule),
-       .shared_percent = 100,
+       .shared_percent = 100,  // As for the linear layers, or they could not share an SM.
        .cluster_blocks = schedule.merges_in_cluster ? schedule.splits : 1},
       stream, params);
   if (schedule.needs_merge_kernel()) {
@@ -283,7 +319,7 @@ void launch(const Params& params, cudaStream_t stream) {
   }
 }
 
-using Launcher = void (*)(const Params&, cudaStream_t);
+using Launcher = void (*)(Params&, cudaStream_t);
 
 template <class Element>
 Launcher launcher_for(std::int64_t head_size) {
@@ -305,9 +341,10 @@ bool is_empty(const DecodeAttention& attention) {
 
 Schedule schedule_for(const DecodeAttention& attention, cudaStream_t stream) {
   const DeviceDescription& device = describe_device(stream);
-  const bool has_clusters =
-      device.resident_clusters[kMergeWidth] > 0 && runtime::portable_code_capability() >= 90;
-  return Schedule::of(attention, device.sm_count, has_clusters);
+  const bool is_hopper = device.sm90_obstacle.empty() &&
+                         device.resident_clusters[kMergeWidth] > 0 &&
+                         runtime::portable_code_capability() >= 90;
+  return Schedule::of(attention, device.sm_count, is_hopper);
 }
 
 }  // namespace
@@ -350,11 +387,11 @@ void launch_decode_attention(const DecodeAttention& attention, void* workspace,
   using namespace attention;
   if (const char* why = decode_attention_obstacle(attention, stream)) fail(why);
   if (is_empty(attention)) return;
-  const Params params{attention, schedule_for(attention, stream),
-                      static_cast<int>(attention.q_heads / attention.kv_heads), workspace};
+  Params params{attention, schedule_for(attention, stream),
+                static_cast<int>(attention.q_heads / attention.kv_heads), workspace};
   launcher_for(attention)(params, stream);
   // A short call leaves DRAM idle for most of its time, and a long one while it ends.
-  runtime::leave_handover(stream, {.frees_sms_unevenly = true, .idle_dram_us = 2.7});
+  runtime::leave_handover(stream, {.frees_sms_unevenly = true, .idle_dram_us = 4.5});
 }
 
 }  // namespace torch_ops

@@ -1,7 +1,8 @@
 // Brings the new token's heads to shared memory, through their norms and the rotation.
 #pragma once
 
-#include "attention/online_softmax.cuh"
+#include "attention/tile.cuh"
+#include "torch_ops/device/reduction.cuh"
 
 namespace torch_ops::attention {
 

@@ -8,21 +8,12 @@
 #pragma once
 
 #include "attention/partial.cuh"
+#include "attention/tile.cuh"
 #include "torch_ops/device/execution.cuh"
 #include "torch_ops/device/mma.cuh"
 #include "torch_ops/device/reduction.cuh"
-#include "torch_ops/device/shared_memory.cuh"
 
 namespace torch_ops::attention {
-
-using namespace device;
-
-// One head in shared memory. The padding keeps ldmatrix's eight rows in different banks.
-template <class Element, int kHeadSize>
-struct alignas(16) Row {
-  Element values[kHeadSize];
-  Element padding[8];
-};
 
 template <class Element, int kHeadSize>
 class OnlineSoftmax {
@@ -42,20 +33,19 @@ class OnlineSoftmax {
   }
 
   // Only the first `tokens` of the tile count.
-  __device__ __forceinline__ void weigh(const Row* keys, int tokens) {
-    const SharedAddress first = shared_address(&keys[lane_ % 16].values[lane_ / 16 * 8]);
+  __device__ __forceinline__ void weigh(Tile<kHeadSize> keys, int tokens) {
     float halves[2][4] = {};  // Two chains halve the latency.
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       std::uint32_t fragment[4];
-      load_matrices(first + step * 16 * sizeof(Element), fragment);
+      load_matrices(keys.address(lane_ % 16, lane_ / 16, 2 * step), fragment);
       multiply_in_warp<Element>(halves[step % 2], fragment, &queries_[step / 2][step % 2 * 2]);
     }
     float scores[4];  // Of tokens lane / 4 and 8 more, each for two queries.
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float score = __fmul_rn(halves[0][i] + halves[1][i], scale_);
-      scores[i] = lane_ / 4 + i / 2 * 8 < tokens ? score : -INFINITY;
+      scores[i] = static_cast<int>(lane_ / 4) + i / 2 * 8 < tokens ? score : -INFINITY;
     }
 #pragma unroll
     for (int query = 0; query < 2; ++query)
@@ -73,13 +63,12 @@ class OnlineSoftmax {
   }
 
   // Of the tile that was weighed last. Tokens that do not count must be zeros.
-  __device__ __forceinline__ void add(const Row* values) {
-    const SharedAddress first =
-        shared_address(&values[lane_ % 8 + lane_ / 16 * 8].values[lane_ / 8 % 2 * 8]);
+  __device__ __forceinline__ void add(Tile<kHeadSize> values) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       std::uint32_t fragment[4];
-      load_matrices_transposed(first + step * 16 * sizeof(Element), fragment);
+      load_matrices_transposed(values.address(lane_ % 8 + lane_ / 16 * 8, lane_ / 8 % 2, 2 * step),
+                               fragment);
       multiply_in_warp<Element>(sums_[step], fragment, weights_);
     }
   }
@@ -114,7 +103,7 @@ class OnlineSoftmax {
     }
   }
 
-  int lane_ = threadIdx.x % 32;
+  unsigned lane_ = threadIdx.x % 32;
   float scale_;
   std::uint32_t queries_[kSteps / 2][4];
   std::uint32_t weights_[2];

@@ -21,7 +21,7 @@ struct Schedule {
   int warps;
   bool merges_in_cluster;  // Otherwise several splits go through the workspace.
 
-  static Schedule of(const DecodeAttention& attention, int sm_count, bool has_clusters);
+  static Schedule of(const DecodeAttention& attention, int sm_count, bool is_hopper);
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE bool needs_merge_kernel() const {
     return splits > 1 && !merges_in_cluster;

@@ -169,7 +169,7 @@ void launch(const RmsNorm& norm, cudaStream_t stream) {
   runtime::launch_early(
       is_aligned ? rms_norm_kernel<T, true> : rms_norm_kernel<T, false>,
       {.blocks = blocks, .threads = threads, .shared_percent = is_short ? 100 : -1}, stream, norm);
-  if (is_short) runtime::leave_handover(stream, {.frees_sms_unevenly = true, .idle_dram_us = 1.3});
+  if (is_short) runtime::leave_handover(stream, {.frees_sms_unevenly = true, .idle_dram_us = 2.5});
 }
 
 }  // namespace

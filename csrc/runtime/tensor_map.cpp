@@ -50,4 +50,9 @@ CUtensorMap tensor_map(const void* data, const std::array<TmaDimension, 3>& dime
   return encode(data, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE, dimensions);
 }
 
+CUtensorMap tensor_map(const void* data, const std::array<TmaDimension, 5>& dimensions,
+                       CUtensorMapSwizzle swizzle) {
+  return encode(data, CU_TENSOR_MAP_DATA_TYPE_UINT16, swizzle, dimensions);
+}
+
 }  // namespace torch_ops::runtime

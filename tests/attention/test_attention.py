@@ -169,8 +169,10 @@ def test_layouts_that_the_kernel_reads_in_place(device):
         {"q": case.q.transpose(0, 1).contiguous().transpose(0, 1)},
     ]:
         assert_equal(replace(case, **changes).run(), expected, [*changes])
-    shared = [cache[-1:].expand_as(cache) for cache in (case.keys, case.values)]
-    replace(case, keys=shared[0], values=shared[1]).check()
+    full = make_case("needle", [40, 40], device=device, batch_invariant=True)
+    for dim in range(3):
+        shared = [cache.narrow(dim, 0, 1).expand_as(cache) for cache in (full.keys, full.values)]
+        replace(full, keys=shared[0], values=shared[1]).check()
 
 
 def cases_without_a_kernel(device):
@@ -246,10 +248,10 @@ def test_empty_sizes(device, dtype, sizes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_caches_that_span_over_2_to_the_31_elements(dim):
-    case = make_case("needle", [3, 3, 3], kv_heads=3)
+    case = make_case("needle", [35, 35, 35], kv_heads=3)
     strides = [*case.keys.stride()]
-    strides[dim] = 2**30 + 2**20
-    memory = case.keys.new_empty(2**31 + 2**22)
+    strides[dim] = 2**26 + 2**20 if dim == 2 else 2**30 + 2**20
+    memory = case.keys.new_empty(35 * (2**26 + 2**20))
     keys, values = (
         memory.as_strided(cache.shape, strides, offset).copy_(cache)
         for cache, offset in [(case.keys, 0), (case.values, 2**16)]

@@ -8,6 +8,24 @@
 #include "torch_ops/runtime/launch.h"
 
 namespace torch_ops::sm90 {
+namespace {
+
+constexpr double kSmBytesPerUs = 24 * 1024;  // One SM's share of DRAM.
+
+// Decoding makes the gap between two kernels longer, the more so for a large weight.
+int gap_bytes_per_sm(const LaunchShape& shape, const DeviceDescription& device) {
+  const int bits = code_bits(shape.format.encoding);
+  if (bits == 16 || bits == 4) return 44 * 1024;
+  const double bytes =
+      shape.feature_bytes * shape.grid.k_tiles * shape.grid.problem.features / device.sm_count;
+  return static_cast<int>(std::clamp(bytes / 12, 72.0 * 1024, 110.0 * 1024));
+}
+
+bool has_an_sm_for_each_block(const LaunchShape& shape, const DeviceDescription& device) {
+  return shape.clusters <= device.resident_clusters[shape.grid.cluster.blocks()];
+}
+
+}  // namespace
 
 OperandMaps OperandMaps::of(const runtime::TmaMatrix& matrix, runtime::TmaBox tile) {
   OperandMaps maps{};
@@ -68,12 +86,11 @@ bool Launch::evicts_x_first() const {
 // About what DRAM delivers between one kernel's last load and the next one's first. More than that
 // only delays the loads proper.
 int Launch::prefetched_k_tiles() const {
-  // Decoding makes that gap longer. But 4-bit codes are decoded no faster than they arrive, so
-  // there a head start is of no use.
-  const int bits = code_bits(group.first().weight_format.encoding);
-  constexpr double kSmBytesPerUs = 24 * 1024;  // One SM's share of DRAM.
-  const auto more_bytes = static_cast<int>(handover.idle_dram_us * kSmBytesPerUs);
-  const int bytes_per_sm = (bits == 16 || bits == 4 ? 44 : 72) * 1024 + more_bytes;
+  // 4-bit codes are decoded no faster than they arrive, so there a head start is of no use.
+  const bool has_head_start = code_bits(shape.format.encoding) > 4;
+  const int more_bytes =
+      has_head_start ? static_cast<int>(handover.idle_dram_us * kSmBytesPerUs) : 0;
+  const int bytes_per_sm = gap_bytes_per_sm(shape, device) + more_bytes;
   const int most_bytes_per_block = 128 * 1024 + more_bytes;
   const TileGrid& grid = shape.grid;
   const int clusters =
@@ -88,17 +105,25 @@ int Launch::prefetched_k_tiles() const {
                              static_cast<int>(shape.feature_bytes));
 }
 
+// The next kernel's blocks should arrive before the first of these has ended, or two of them would
+// share that SM and decode at half speed. The blocks' ends lie about this far apart.
+int Launch::lead_k_tiles() const {
+  const int k_tiles = shape.grid.k_tiles / shape.grid.cluster.split_k;
+  return has_an_sm_for_each_block(shape, device) ? k_tiles / 6 : 0;
+}
+
 void Launch::run(const void* kernel, void* params) const {
   const int cluster_blocks = shape.grid.cluster.blocks();
-  const bool can_spread = shape.clusters <= device.resident_clusters[cluster_blocks];
+  const bool can_spread = has_an_sm_for_each_block(shape, device);
   // With over half of an SM's shared memory, no two of these blocks can land on one.
-  const int least_bytes = can_spread && handover.frees_sms_unevenly ? kHalfSmSharedBytes + 1024 : 0;
+  const int least_bytes = can_spread && handover.frees_sms_unevenly ? kHalfSmSharedBytes + 128 : 0;
   const int shared_bytes = std::max(shape.storage.total_bytes(), least_bytes);
   const runtime::Grid grid{
       .blocks = shape.clusters * cluster_blocks,
       .threads = dim3(kKernels[shape.kernel].threads(shape.weight_piece_bytes > 0)),
       .shared_bytes = static_cast<std::size_t>(shared_bytes)};
   runtime::launch_clusters_early(kernel, grid, cluster_blocks, stream, &params);
+  runtime::leave_handover(stream, {.frees_sms_unevenly = !can_spread});
 }
 
 }  // namespace torch_ops::sm90

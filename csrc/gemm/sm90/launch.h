@@ -48,6 +48,9 @@ struct Launch {
   [[nodiscard]] bool evicts_x_first() const;
   // How much of its first weights a block prefetches to L2 while the previous kernel ends.
   [[nodiscard]] int prefetched_k_tiles() const;
+  // A block with packed weights lets the next kernel start when it has this much left to load,
+  // rounded down to whole stages.
+  [[nodiscard]] int lead_k_tiles() const;
 
   void run(const void* kernel, void* params) const;
 };

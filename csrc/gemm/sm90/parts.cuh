@@ -21,7 +21,7 @@
 //   arrivals()                    how many arrivals it makes on each full barrier
 //   prefetch_descriptors(tile)    one lane
 //   prefetch_to_l2(tile)          one warp
-//   produce(scheduler, warp)      fills the stages (see Producer). After its last load it calls
+//   produce(scheduler, warp)      fills the stages (see Producer). By its last load it calls
 //                                 let_next_kernel_start(). It runs on one warp, or on three if the
 //                                 row has copiers at work or moves registers.
 //   with_multiplier(tile, consumer, run)      consumers: calls run(a multiplier for that tile)

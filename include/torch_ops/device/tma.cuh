@@ -1,5 +1,4 @@
-// Tensor copies in two and three dimensions. They are written out because cuda::ptx has no cache
-// hints.
+// Tensor copies. They are written out because cuda::ptx has no cache hints.
 #pragma once
 
 #include <cuda.h>
@@ -70,6 +69,18 @@ __device__ __forceinline__ void multicast(SharedAddress to, const CUtensorMap& m
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(blocks), "l"(policy)
+      : "memory");
+}
+
+// From a five-dimensional map, innermost coordinate first. Unlike the others it is portable to
+// later GPUs: on sm_120, .shared::cluster compiles to a call into the driver.
+__device__ __forceinline__ void load(SharedAddress to, const CUtensorMap& map, const int (&at)[5],
+                                     SharedAddress barrier, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier),
+      "l"(policy)
       : "memory");
 }
 

@@ -30,14 +30,18 @@ CUtensorMap tensor_map(const TmaMatrix& matrix, const TmaBox& box);
 // coordinates are (0, row, box), and the matrix must be a whole number of boxes wide.
 CUtensorMap tensor_map(const TmaMatrix& matrix, const TmaBox& box, int boxes, int box_row_bytes);
 
-// One dimension of an array of 8-byte words, and how much of it one copy moves.
+// One dimension of an array, and how much of it one copy moves.
 struct TmaDimension {
   std::int64_t extent;
   int box;
-  std::int64_t stride_bytes = 8;  // Of any but the first, a multiple of 16.
+  std::int64_t stride_bytes = 8;  // A multiple of 16. The first dimension's is not used.
 };
 
-// The innermost dimension comes first. Boxes arrive dense and unswizzled.
+// Of 8-byte words. The innermost dimension comes first. Boxes arrive dense and unswizzled.
 CUtensorMap tensor_map(const void* data, const std::array<TmaDimension, 3>& dimensions);
+
+// The same for swizzled boxes of a batch of 16-bit tensors.
+CUtensorMap tensor_map(const void* data, const std::array<TmaDimension, 5>& dimensions,
+                       CUtensorMapSwizzle swizzle);
 
 }  // namespace torch_ops::runtime

@@ -57,6 +57,7 @@ class PackedLoader {
     PackedStage stage;
     WeightFormat format;
     int prefetched_k_tiles;
+    int lead_k_tiles;
     bool evict_first;
     PackedRows rows[kMatrices];
   };
@@ -69,6 +70,7 @@ class PackedLoader {
     const int k_tiles = launch.shape.storage.ring.k_tiles_per_stage;
     params.format = launch.group.first().weight_format;
     params.prefetched_k_tiles = launch.prefetched_k_tiles();
+    params.lead_k_tiles = launch.lead_k_tiles();
     params.evict_first = launch.evicts_weight_first();
     for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
       const LinearProblem& layer = launch.group.layers()[i];
@@ -131,9 +133,10 @@ class PackedLoader {
                                               auto load_more) const {
     const PackedStage& layout = params_.stage;
     const int bytes = Config::kWeights * (layout.codes_bytes + layout.groups_bytes) + more_bytes;
+    const int end_k = block_.k_range.first + block_.k_range.count;
     bool is_first = true;
     with_tma_producer(block_, block_.weight_peer_bit(), params_.evict_first, [&](auto producer) {
-      scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
+      scheduler.for_each_tile([&](WorkTile tile, bool is_last) {
         tile.first_feature = warp_uniform(tile.first_feature);
         tile.features = warp_uniform(tile.features);
         if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
@@ -145,6 +148,7 @@ class PackedLoader {
                 copy(stage + offset, map, at);
               });
               load_more(tile, stage, k, copy);
+              if (is_last && k + params_.lead_k_tiles >= end_k) let_next_kernel_start();
             });
       });
     });
