@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
@@ -301,6 +302,27 @@ def test_prefill_notices_a_changed_model(change, device):
     after = decoded(decoder, ids, 4)
     assert_equal(after, decoded(nn.Decoder(copy.deepcopy(model), 2, 9), ids, 4))
     assert not torch.equal(after, before)
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "values"),
+    [
+        ("self_attn", "scaling", np.linspace(0.1, 0.3, 2)),
+        ("input_layernorm", "variance_epsilon", torch.tensor([1e-6, 0.1])),
+        ("mlp", "act_fn", [torch.nn.functional.silu, torch.relu]),
+        ("input_layernorm", "weight", [torch.ones(128), torch.full([128], 2.0)]),
+    ],
+)
+def test_a_change_counts_whatever_its_type(path, name, values):
+    """The CPU has no graph that could go stale, so this looks at the runner."""
+    model = tiny_model()
+    decoder, module = nn.Decoder(model, 2, 24), model.model.layers[1].get_submodule(path)
+    for value in values:
+        earlier = decoder._runner
+        delattr(module, name)
+        setattr(module, name, value)
+        assert_decodes(model, decoder)
+        assert decoder._runner is not earlier
 
 
 @pytest.mark.parametrize("kind", [None, "longrope"])

@@ -140,6 +140,14 @@ def test_the_check_finds_subtle_changes(owner, name, change, place, device, monk
     assert_refused(model, place)
 
 
+def test_a_patch_under_a_fused_forward_outdates_the_verdict(monkeypatch):
+    model = tiny_model()
+    nn.accelerate(model)
+    nn.Decoder(model, 1, 8)
+    monkeypatch.setattr(llama.LlamaMLP, "forward", with_gelu(None))
+    assert_refused(model, "layer 0's MLP differs")
+
+
 def test_the_check_passes_a_deep_model_in_each_format(device):
     model = tiny_model(device=device, dtype=torch.bfloat16, num_hidden_layers=32)
     nn.Decoder(model, 1, 8)

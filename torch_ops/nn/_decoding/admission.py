@@ -21,11 +21,11 @@ def admit(model: Module) -> tuple[Network, Fingerprint]:
     with FORWARD_LOCK:
         network = describe(model)
         refuse_interference(model)
-        fingerprint = fingerprint_of(model)
+        fingerprint = fingerprint_of(model, network)
         checked, mismatch = _VERDICTS.get(model, (None, None))
         if checked != fingerprint:
             mismatch = _mismatch_of(model, network)
-            fingerprint = fingerprint_of(model)  # Its first forward may set attributes.
+            fingerprint = fingerprint_of(model, network)  # Its first forward may set attributes.
             _VERDICTS[model] = (fingerprint, mismatch)
     if mismatch:
         raise CannotDecode(mismatch)

@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from torch_ops.nn._decoding.network import Network
+from torch_ops.nn._fused_forward import original_class
 from torch_ops.packing import PackedWeight
 
 _PLAIN_TYPES = frozenset({bool, int, float, str})
@@ -13,16 +15,18 @@ _PLAIN_TYPES = frozenset({bool, int, float, str})
 Fingerprint = list[object]
 
 
-def fingerprint_of(model: Any) -> Fingerprint:
+def fingerprint_of(model: Any, network: Network) -> Fingerprint:
     """It has addresses, classes and settings, and keeps no module or tensor alive.
 
     The values of the weights are not in it, since a graph reads them anew.
     """
     functions = filter(callable, vars(sys.modules[type(model).__module__]).values())
     parts: Fingerprint = [repr(vars(model.config.get_text_config())), *map(id, functions)]
+    parts.append(_contents_of((network.layers, network.norm, network.head)))
     for module in model.modules():
         kind = type(module)
-        parts += (kind, kind.forward)
+        # A fused class keeps its forward, and calls the original's once that is patched.
+        parts += (kind, kind.forward, original_class(module).forward)
         parts += [each for each in vars(module).values() if type(each) in _PLAIN_TYPES]
         # A rotary module replaces its buffers as it runs, and each prefill asks it anew.
         if not hasattr(kind, "compute_default_rope_parameters"):
@@ -38,6 +42,15 @@ def tensors_of(module: Module) -> list[Tensor]:
 
 def memory_of(tensor: Tensor) -> Tensor:
     return tensor._data if type(tensor) is PackedWeight else tensor
+
+
+def _contents_of(part: object) -> object:
+    """What a graph has baked in, whatever its type and wherever the model keeps it."""
+    if isinstance(part, (tuple, list)):
+        return [*map(_contents_of, part)]
+    if isinstance(part, Tensor):
+        return _place_of(part)
+    return None if isinstance(part, Module) else part
 
 
 def _place_of(tensor: Tensor) -> tuple[object, ...]:

@@ -148,7 +148,7 @@ class _Reader:
             q_heads=q_heads,
             kv_heads=q_heads // module.num_key_value_groups,
             head_size=module.head_dim,
-            scale=module.scaling,
+            scale=float(module.scaling),
             window=config.sliding_window if has_window else None,
             out=self.projection(module.o_proj),
             result_norm=result_norm,
@@ -168,7 +168,7 @@ class _Reader:
         )
 
     def norm(self, module: Any) -> Norm:
-        eps = getattr(self.stock(module), self.family.norm_eps)
+        eps = float(getattr(self.stock(module), self.family.norm_eps))
         return Norm(self.tensor(module, "weight"), eps, self.family.norm_weight_offset, module)
 
     def projection(self, module: Any) -> Projection:
