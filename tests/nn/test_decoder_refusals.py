@@ -1,5 +1,7 @@
 """nn.Decoder refuses every model that its step would not compute, and no other."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,6 +65,8 @@ def test_adapters():
     assert_refused(adapted, "has adapters")
     assert_refused(model, r"layers.0.self_attn.v_proj is a peft\..*an adapter")
     nn.Decoder(adapted.merge_and_unload(), 1, 8)
+    peft.get_peft_model(model := tiny_model(), peft.LoraConfig(target_modules=["embed_tokens"]))
+    assert_refused(model, r"embed_tokens is a peft\.")
 
 
 def test_foreign_parts():
@@ -83,8 +87,31 @@ def test_other_attention():
     assert_refused(tiny_model("gemma3_text", use_bidirectional_attention=True), "not causal")
     assert_refused(tiny_model("gemma3_text", attn_logit_softcapping=50.0), "caps its attention")
     model = tiny_model()
-    model.config._attn_implementation = "mine"
-    assert_refused(model, "'mine' is unknown")
+    for name in ("mine", "sdpa_with_sinks"):
+        model.config._attn_implementation = name
+        assert_refused(model, f"'{name}' is unknown")
+
+
+def test_attention_that_is_replaced_under_a_stock_name(monkeypatch):
+    model, functions = tiny_model(), llama.ALL_ATTENTION_FUNCTIONS
+    nn.Decoder(model, 1, 8)
+    stock = functions["sdpa"]
+
+    def sharper(*args, scaling, **kwargs):
+        return stock(*args, scaling=2 * scaling, **kwargs)
+
+    monkeypatch.setitem(functions._global_mapping, "sdpa", sharper)
+    assert_refused(model, "'sdpa' was replaced")
+    functools.update_wrapper(sharper, stock)
+    assert_refused(model, "layer 0's attention differs")
+
+
+def test_layers_that_were_removed_without_renumbering_the_rest():
+    model = tiny_model(num_hidden_layers=3)
+    del model.model.layers[1]
+    assert_refused(model, "layers.1.self_attn has layer_idx=2, but is layer 1")
+    model.model.layers[1].self_attn.layer_idx = 1
+    nn.Decoder(model, 1, 8)
 
 
 def test_training_mode_counts_only_with_dropout():

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ops.nn._decoding.network import Network
+from torch_ops.nn._decoding.refusals import registered_attention
 from torch_ops.nn._fused_forward import original_class
 from torch_ops.packing import PackedWeight
 
@@ -21,7 +22,8 @@ def fingerprint_of(model: Any, network: Network) -> Fingerprint:
     The values of the weights are not in it, since a graph reads them anew.
     """
     functions = filter(callable, vars(sys.modules[type(model).__module__]).values())
-    parts: Fingerprint = [repr(vars(model.config.get_text_config())), *map(id, functions)]
+    config = model.config.get_text_config()
+    parts: Fingerprint = [repr(vars(config)), id(registered_attention(config)), *map(id, functions)]
     parts.append(_contents_of((network.layers, network.norm, network.head)))
     for module in model.modules():
         kind = type(module)

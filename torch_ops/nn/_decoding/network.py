@@ -104,6 +104,8 @@ class _Reader:
         if self.device.type not in ("cpu", "cuda"):
             raise CannotDecode(f"the model is on {self.device}, and not on the CPU or a CUDA GPU")
         trunk = self.stock(self.trunk)
+        if type(trunk.embed_tokens) is not torch.nn.Embedding:
+            self.stock(trunk.embed_tokens)
         self.tensor(trunk.embed_tokens, "weight")
         modules = trunk.layers[: self.config.num_hidden_layers]
         layers = [self.layer(self.stock(module), index) for index, module in enumerate(modules)]
@@ -129,6 +131,8 @@ class _Reader:
 
     def attention(self, layer: Any, index: int, result_norm: Norm | None) -> Attention:
         module, family, config = self.stock(layer.self_attn), self.family, self.config
+        if module.layer_idx != index:  # It would write another layer's cache.
+            raise self.refusal(module, f"has layer_idx={module.layer_idx}, but is layer {index}")
         q_norm = key_norm = None
         if family.has_qk_norms:
             q_norm, key_norm = self.norm(module.q_norm), self.norm(module.k_norm)

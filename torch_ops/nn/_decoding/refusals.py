@@ -1,5 +1,6 @@
 """What makes a model compute more than its weights say, or something else."""
 
+import re
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn import Module
 from torch_ops.nn._fused_calls import is_intercepted, may_have_global_hooks
 from torch_ops.nn._fused_forward import original_class
 
-_ATTENTION_IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention")
+_ATTENTION_IMPLEMENTATIONS = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
 
 
 class CannotDecode(RuntimeError):
@@ -44,11 +45,21 @@ def _only_records_outputs(module: Module) -> bool:
     )
 
 
+def registered_attention(config: Any) -> object:
+    """None for eager attention, which each family defines itself."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
+
+
 def refuse_other_attention(config: Any) -> None:
     """These show only at lengths or magnitudes that the comparison with the model may not reach."""
     implementation = config._attn_implementation or "eager"
-    if not implementation.startswith(_ATTENTION_IMPLEMENTATIONS):
+    if not _ATTENTION_IMPLEMENTATIONS.fullmatch(implementation):
         raise CannotDecode(f"the attention implementation {implementation!r} is unknown")
+    function = registered_attention(config)
+    if function and not getattr(function, "__module__", "").startswith("transformers."):
+        raise CannotDecode(f"the attention implementation {implementation!r} was replaced")
     if getattr(config, "use_bidirectional_attention", None) or not getattr(config, "is_causal", 1):
         raise CannotDecode("the model's attention is not causal")
     if getattr(config, "attn_logit_softcapping", None):
