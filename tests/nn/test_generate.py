@@ -16,6 +16,7 @@ from tests.nn.decoding_models import (
     FAMILIES,
     VOCABULARY,
     assert_same_logits,
+    forward,
     left_padded,
     random_ids,
     tiny_model,
@@ -199,6 +200,7 @@ def assert_falls_back(model, reason, make_options):
         ("position_ids", lambda: {"position_ids": torch.tensor([[0, 2, 4, 6]])}),
         ("past_key_values", lambda: {"past_key_values": transformers.DynamicCache()}),
         ("inputs_embeds", lambda: {"inputs_embeds": torch.ones(1, 4, 128)}),
+        ("is_causal", lambda: {"is_causal": False}),
         ("prefill_chunk_size", lambda: {"prefill_chunk_size": 2}),
         ("padding on the left", lambda: {"attention_mask": torch.tensor([[1, 1, 1, 0]])}),
         ("padding on the left", lambda: {"attention_mask": torch.tensor([[1, 0, 1, 1]])}),
@@ -219,6 +221,29 @@ def test_unserved_models_run_transformers_loop(monkeypatch):
         assert_falls_back(model, "lm_head has a hook", inputs.copy)
     monkeypatch.setattr(generate, "_hardware_obstacle", HARDWARE_OBSTACLE)
     assert_falls_back(model, "Hopper GPU", inputs.copy)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_window_that_only_transformers_cache_obeys(cache):
+    model, ids = tiny_model(sliding_window=8), random_ids(1, 7)
+    options = {"input_ids": ids, "cache_implementation": cache}
+    ours = nn.generate(model, **options, max_new_tokens=2, **RECORDED)
+    assert_same_logits(ours.logits, model.generate(**options, max_new_tokens=2, **RECORDED).logits)
+    assert_falls_back(model, "only the last 8 tokens", options.copy)
+
+
+def test_phi_3_keeps_its_context_beyond_its_original_length():
+    model = tiny_model("phi3", original_max_position_embeddings=8)
+    ours = nn.generate(model, random_ids(1, 6), max_new_tokens=6, **RECORDED)
+    assert_same_logits(torch.stack(ours.logits, 1), forward(model, ours.sequences[:, :-1], 6))
+
+
+def test_no_limit_runs_transformers_loop_with_one_warning_for_all_lengths():
+    model, options = tiny_model(), ENDS | {"max_new_tokens": 2**62, "max_time": 0.0}
+    with pytest.warns(UserWarning, match="does not fit"):
+        nn.generate(model, random_ids(1, 4), **options)
+    ids = random_ids(1, 5)
+    assert_equal(nn.generate(model, ids, **options), model.generate(ids, **options))
 
 
 def test_a_cache_that_does_not_fit_runs_transformers_loop_and_streams_once(monkeypatch):

@@ -1,6 +1,7 @@
 """``model.generate`` on our loop, or on transformers' where ours would not do the same."""
 
 import inspect
+import re
 import warnings
 import weakref
 from typing import Any
@@ -54,9 +55,10 @@ def generate(model: Module, *args: Any, batch_invariant: bool | None = None, **k
         if batch_invariant or (loop and loop.has_begun):
             raise
         reason = str(refusal)
-    if reason not in (warned := _WARNED.setdefault(model, set())):
+    kind = re.sub(r"\d+", "", reason)  # Another length is not another reason.
+    if kind not in (warned := _WARNED.setdefault(model, set())):
         warnings.warn(f"nn.generate: transformers' own loop runs, since {reason}.", stacklevel=2)
-        warned.add(reason)
+        warned.add(kind)
     return stock_generate(*args, **kwargs)
 
 

@@ -47,6 +47,7 @@ class Loop:
         progress = Progress(stopping_criteria, config, input_ids, self.streamer)
         batch_size, width = input_ids.shape
         capacity = max(prompts.lengths) + progress.max_length - width - 1
+        _refuse_forgetful_cache(network, capacity, model_kwargs)
         scores: _Record = () if config.return_dict_in_generate and config.output_scores else None
         all_logits: _Record = (
             () if config.return_dict_in_generate and config.output_logits else None
@@ -102,7 +103,8 @@ def _refuse_unserved(
         raise CannotDecode(f"{mode.replace('_', ' ')} is not served")
     for name, value in model_kwargs.items():
         is_text = name == "token_type_ids" and isinstance(value, Tensor) and not value.any()
-        if not (name in _SERVED_INPUTS or value is None or value is False or is_text):
+        is_off = value is None or (value is False and name.startswith("output_"))
+        if not (name in _SERVED_INPUTS or is_off or is_text):
             raise CannotDecode(f"the argument {name} is not served")
     if input_ids.device != network.device:
         raise CannotDecode(f"the input is on {input_ids.device}, and the model on {network.device}")
@@ -117,6 +119,21 @@ def _refuse_unserved(
             and (is_token[:, 1:] >= is_token[:, :-1]).all()
         ):
             raise CannotDecode("the attention mask is not that of padding on the left")
+
+
+def _refuse_forgetful_cache(network: Network, tokens: int, model_kwargs: dict[str, Any]) -> None:
+    """transformers' cache obeys a config's window even where the model's forward does not."""
+    window = getattr(network.trunk.config, "sliding_window", None)
+    if not window or tokens <= window:
+        return
+    for name in CACHE_NAMES:
+        slides = getattr(model_kwargs.get(name), "is_sliding", ())
+        for (attention, _), is_sliding in zip(network.layers, slides, strict=False):
+            if is_sliding and attention.window is None:
+                raise CannotDecode(
+                    f"transformers' cache keeps only the last {window} tokens, as the config says, "
+                    "while the model's forward has no such window"
+                )
 
 
 def _with(earlier: _Record, latest: Tensor) -> _Record:

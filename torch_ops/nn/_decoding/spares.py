@@ -1,6 +1,7 @@
 """Keeps a model's last runner between calls of ``generate``, if its cache is small."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -41,8 +42,12 @@ def borrowed_runner(
     """One with room for ``tokens`` in each sequence, which no other thread has meanwhile."""
     # The capacity can change the order of summation, so it must not depend on earlier calls.
     rounded = max(tokens, min(tokens + -tokens % _CAPACITY_STEP, network.most_tokens))
-    is_kept = cache_bytes(network, batch_size, rounded) <= _MOST_KEPT_BYTES
+    size_bytes = cache_bytes(network, batch_size, rounded)
+    is_kept = size_bytes <= _MOST_KEPT_BYTES
     capacity = rounded if is_kept else tokens
+    no_room = f"a cache of {batch_size} x {capacity} tokens does not fit"
+    if size_bytes > sys.maxsize:  # PyTorch would report an overflow, and not a lack of memory.
+        raise CannotDecode(no_room)
     key = (batch_size, capacity, invariant, fingerprint)
     old_key, runner, graph = _SPARES.pop(model, (None, None, None))
     if runner is None or old_key != key:
@@ -50,9 +55,7 @@ def borrowed_runner(
         try:
             runner = Runner(network, batch_size, capacity, invariant, retired=graph)
         except torch.OutOfMemoryError:
-            raise CannotDecode(
-                f"a cache of {batch_size} x {capacity} tokens does not fit"
-            ) from None
+            raise CannotDecode(no_room) from None
     try:
         yield runner
     finally:
