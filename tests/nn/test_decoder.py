@@ -354,6 +354,22 @@ def test_a_step_never_waits_and_survives_the_loss_of_the_weights():
     del litter
 
 
+def test_a_step_that_fails_ends_the_sequences(monkeypatch):
+    decoder = nn.Decoder(tiny_model(), 2, 9)
+    decoder.prefill(random_ids(2, 3))
+    monkeypatch.setattr(step, "feed_forward", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        decoder.step(random_ids(2))
+    with pytest.raises(RuntimeError, match="Call prefill first"):
+        decoder.step(random_ids(2))
+
+
+def test_a_head_that_is_wider_than_the_embedding():
+    model = tiny_model()
+    model.lm_head = torch.nn.Linear(128, 4 * VOCABULARY)
+    assert_decodes(model)
+
+
 def test_it_stops_at_max_length(device):
     decoder = nn.Decoder(tiny_model(device=device), 2, 5)
     tokens = random_ids(2, device=device)
@@ -376,6 +392,8 @@ def test_it_stops_at_max_length(device):
         (lambda d: d.prefill(random_ids(2, 2), torch.zeros(2, 2)), ValueError, "got one of 0"),
         (lambda d: d.prefill(random_ids(2, 2), torch.ones(2)), ValueError, r"mask.*got \[2\]"),
         (lambda d: d.step(random_ids(1)), ValueError, r"shape \[2\], got \[1\]"),
+        (lambda d: d.step(torch.tensor([3, 320])), ValueError, "tokens from 0 to 319, got 320"),
+        (lambda d: d.prefill(torch.tensor([[3], [-1]])), ValueError, "from 0 to 319, got -1"),
         (lambda d: d.step(3), TypeError, "tensor as tokens, got int"),
         (lambda d: nn.Decoder(d._model, 0, 4), ValueError, "batch_size >= 1"),
         (lambda d: nn.Decoder(d._model, 1, 4.0), TypeError, "an int as max_length"),

@@ -67,7 +67,7 @@ def _comparisons(model: Any, network: Network, eps: float) -> Iterator[_Comparis
         noise = torch.randn(x.shape, generator=generator, device=device)
         return (x * (1 + eps / 2 * noise)).to(x.dtype)
 
-    tokens = torch.randint(network.vocabulary, (count,), generator=generator, device=device)
+    tokens = torch.randint(network.embedded_tokens, (count,), generator=generator, device=device)
     caches = [
         torch.zeros(2, 1, each.kv_heads, count, each.head_size, dtype=network.dtype, device=device)
         for each, _ in network.layers

@@ -91,6 +91,7 @@ class Decoder:
                 f"Decoder.prefill: expected prompts of 1 to max_length={self.max_length} tokens, "
                 f"got one of {unfit[0]}"
             )
+        _check_range("Decoder.prefill", "input_ids", prompts.input_ids, network)
         self._longest = None
         if fingerprint != self._fingerprint:
             self._build(network, fingerprint)
@@ -110,15 +111,19 @@ class Decoder:
                 f"Decoder.step: expected tokens of shape [{self.batch_size}], got {[*tokens.shape]}"
             )
         if self._longest is None:
-            raise RuntimeError("Decoder.step: there are no sequences yet. Call prefill first.")
+            raise RuntimeError("Decoder.step: there are no sequences. Call prefill first.")
         if self._longest == self.max_length:
             raise RuntimeError(
                 f"Decoder.step: a sequence already has max_length={self.max_length} tokens"
             )
         buffers = self._runner.buffers
+        if tokens.is_cpu:  # Reading them from a GPU would wait for it.
+            _check_range("Decoder.step", "tokens", tokens, self._network)
         buffers.tokens.copy_(tokens.flatten())
-        self._longest += 1
+        # A step that fails halfway leaves a hole in the cache, so it ends the sequences.
+        longest, self._longest = self._longest, None
         self._runner.step(self._network)
+        self._longest = longest + 1
         return buffers.logits.clone()
 
     def _build(self, network: Network, fingerprint: Fingerprint) -> None:
@@ -145,3 +150,11 @@ def _check_ids(function: str, name: str, ids: object) -> None:
     if not (isinstance(ids, Tensor) and ids.dtype in (torch.int64, torch.int32)):
         got = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
         raise TypeError(f"{function}: expected an int64 or int32 tensor as {name}, got {got}")
+
+
+def _check_range(function: str, name: str, ids: Tensor, network: Network) -> None:
+    for each in torch.stack(ids.aminmax()).tolist():
+        if not 0 <= each < network.embedded_tokens:
+            raise ValueError(
+                f"{function}: expected {name} from 0 to {network.embedded_tokens - 1}, got {each}"
+            )

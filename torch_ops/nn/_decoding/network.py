@@ -61,7 +61,7 @@ class Layer(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Network:
     trunk: Module
-    embedding: Module
+    embedding: torch.nn.Embedding
     ropes: list[Rope]
     layers: list[Layer]
     norm: Norm
@@ -74,6 +74,11 @@ class Network:
     @property
     def vocabulary(self) -> int:
         return self.head.weight.shape[0]
+
+    @property
+    def embedded_tokens(self) -> int:
+        """The ids below this are valid inputs. A head may be wider or narrower."""
+        return self.embedding.weight.shape[0]
 
     @property
     def most_tokens(self) -> int:
