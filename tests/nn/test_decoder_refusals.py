@@ -175,6 +175,14 @@ def test_a_patch_under_a_fused_forward_outdates_the_verdict(monkeypatch):
     assert_refused(model, "layer 0's MLP differs")
 
 
+def test_weights_that_are_not_finite_are_refused_only_until_they_are_loaded():
+    model = tiny_model()
+    model.lm_head.weight.data.fill_(torch.nan)
+    assert_refused(model, "the head is not finite")
+    model.load_state_dict(tiny_model().state_dict())
+    nn.Decoder(model, 1, 8)
+
+
 def test_the_check_passes_a_deep_model_in_each_format(device):
     model = tiny_model(device=device, dtype=torch.bfloat16, num_hidden_layers=32)
     nn.Decoder(model, 1, 8)

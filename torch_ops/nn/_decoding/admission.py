@@ -4,7 +4,7 @@ import weakref
 
 from torch.nn import Module
 
-from torch_ops.nn._decoding.check import check
+from torch_ops.nn._decoding.check import Inconclusive, check
 from torch_ops.nn._decoding.fingerprint import Fingerprint, fingerprint_of
 from torch_ops.nn._decoding.forward import FORWARD_LOCK, inference
 from torch_ops.nn._decoding.network import Network, describe
@@ -36,6 +36,8 @@ def _mismatch_of(model: Module, network: Network) -> str | None:
     try:
         with inference(network.device):
             check(model, network)
+    except Inconclusive as reason:
+        raise CannotDecode(str(reason)) from None
     except CannotDecode as mismatch:
         return str(mismatch)
     return None

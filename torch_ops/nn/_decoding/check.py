@@ -6,6 +6,7 @@ differs a lot between blocks, and is measured: the block runs again with noise o
 """
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -27,6 +28,10 @@ _LEAST_EPS = torch.finfo(torch.float16).eps
 _MARGIN = 2.0
 
 
+class Inconclusive(CannotDecode):
+    """It comes from the values of the weights, which can change under the same fingerprint."""
+
+
 class _Comparison(NamedTuple):
     what: str
     theirs: Tensor  # Each has a row for each token.
@@ -45,6 +50,8 @@ def check(model: Module, network: Network) -> None:
         distances += [_distance(theirs, ours), _distance(with_noise, ours)]
     pairs = torch.stack(distances).view(-1, 2).tolist()
     for what, (error, effect_of_noise) in zip(names, pairs, strict=True):
+        if not math.isfinite(error):
+            raise Inconclusive(f"{what} is not finite on random tokens, so it cannot be checked")
         if not error <= (allowed := _MARGIN * effect_of_noise + eps):
             raise CannotDecode(
                 f"{what} differs from the model's own forward by {error:.1%}, "
