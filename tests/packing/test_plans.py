@@ -87,7 +87,7 @@ def test_a_tile_runs_on_its_row_of_the_table(index):
 def test_every_listed_plan(variant, quantize_x, shape):
     m, n, k = shape
     x, (weight, value) = exact_x(m, k, device="cuda"), exact_weight(variant, n, k, device="cuda")
-    plans = tuning.plans(x, weight, quantize_x=quantize_x)
+    plans = tuning.plans(x, weight, activation="relu", quantize_x=quantize_x)
     assert plans[0] == tuning.explain(x, weight, quantize_x=quantize_x).plan != "unpack"
     cases = [(each, rounded_once(x, value, **each)) for each in epilogues(m, n, x.dtype)]
     for plan, (options, expected) in zip(plans, itertools.cycle(cases)):
@@ -95,6 +95,39 @@ def test_every_listed_plan(variant, quantize_x, shape):
         linear(x, weight, plan=plan, quantize_x=quantize_x, out=out, **options)
         if not torch.equal(out, expected):
             assert_equal(out, expected, f"{plan} with {[*options]}")
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 16, 8), (13, 528, 1100), (300, 1040, 4160), (77, 2320, 30016)], ids=str
+)
+def test_cublaslt_multiplies_by_quantized_x(dtype, shape):
+    m, n, k = shape
+    x = exact_x(m, k, device="cuda").to(dtype)
+    weight, value = exact_weight(BY_NAME["fp8-row"], n, k, device="cuda", dtype=dtype)
+    assert "cublaslt" in tuning.plans(x, weight, quantize_x=True)
+    product = functools.partial(linear, x, weight, plan="cublaslt", quantize_x=True)
+    assert any("untile_kernel" in each for each in launched_kernels(product))
+    for bias in (None, torch.randint(-9, 9, (n,), device="cuda").to(dtype)):
+        out = torch.full((m, n + 8), torch.nan, device="cuda", dtype=dtype)
+        product(bias=bias, out=out[:, :n])
+        assert_equal(out[:, :n], rounded_once(x, value, bias=bias))
+        assert out[:, n:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("group_size", "n", "options", "reason"),
+    [
+        (None, 64, {"quantize_x": False}, "only as fp8 with one scale for a row"),
+        (128, 64, {}, "only as fp8 with one scale for a row"),
+        (None, 64, {"activation": "relu"}, "no epilogue but a bias"),
+        (None, 72, {}, "N in sixteens"),
+        (None, 64, {"batch_invariant": True}, "not batch-invariant"),
+    ],
+)
+def test_cublaslt_refuses_other_packed_layers(group_size, n, options, reason):
+    weight = pack(randn(n, 256), "fp8", group_size=group_size)
+    with pytest.raises(RuntimeError, match=reason):
+        linear(randn(8, 256), weight, plan="cublaslt", **{"quantize_x": True, **options})
 
 
 @pytest.mark.parametrize("variant", DECODERS[1:], ids=str)

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "torch_ops/core/error.h"
+#include "torch_ops/core/gemm/cublaslt_float8.h"
 #include "torch_ops/core/gemm/sm90/cost_model.h"
 #include "torch_ops/core/gemm/sm90/launch_shape.h"
 
@@ -149,7 +150,10 @@ const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& dev
     return sm90::lay_out(group, device, *own, shape);
   }
   const LinearProblem& problem = group.first();
-  if (!problem.weight_format.is_dense()) return "cuBLASLt takes dense weights only";
+  if (!problem.weight_format.is_dense()) {
+    if (const char* why = sm90::obstacle(group, device)) return why;
+    if (const char* why = cublaslt::float8_obstacle(group)) return why;
+  }
   const bool sums_something = std::min({problem.m, group.largest_n(), problem.k}) > 0;
   return problem.batch_invariant && sums_something ? "cuBLASLt is not batch-invariant" : nullptr;
 }

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "gemm/cublaslt/float8_launcher.h"
 #include "gemm/cublaslt/matmul.h"
 #include "gemm/cublaslt/separate_epilogue.h"
 #include "gemm/group_launcher.h"
@@ -19,7 +20,7 @@ constexpr std::int64_t kMaxExtent = std::numeric_limits<int>::max();
 bool fits_one_call(const LinearGroup& group) {
   const LinearProblem& problem = group.first();
   return group.layers().size() == 1 && std::min({problem.m, problem.n, problem.k}) > 0 &&
-         can_fuse(problem) &&
+         !problem.quantize_x && can_fuse(problem) &&
          std::max({problem.m, problem.n, problem.out.stride, problem.residual.stride}) < kMaxExtent;
 }
 
@@ -170,6 +171,7 @@ std::unique_ptr<const LinearLauncher> launcher_for_one_output(const LinearGroup&
     if (matmul.select(plan)) return std::make_unique<FusedLauncher>(matmul);
   }
   require(!plan.algorithm, "cuBLASLt does not accept that algorithm for these operands");
+  if (group.first().quantize_x) return make_float8_launcher(group.first(), device);
   return std::make_unique<StagedLauncher>(group, device);
 }
 

@@ -89,6 +89,10 @@ cudaDataType_t data_type(DType dtype) {
   return kTypes.at(static_cast<std::size_t>(dtype));
 }
 
+cudaDataType_t operand_type(const LinearProblem& problem) {
+  return problem.quantize_x ? CUDA_R_8F_E4M3 : data_type(problem.dtype);
+}
+
 cublasComputeType_t compute_type(const LinearProblem& problem) {
   if (problem.dtype == DType::kFloat64) return CUBLAS_COMPUTE_64F;
   return problem.dtype == DType::kFloat32 && problem.allow_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
@@ -114,9 +118,9 @@ void set(cublasLtMatmulDescOpaque_t& operation, cublasLtMatmulDescAttributes_t a
         "describe the product");
 }
 
-void describe(cublasLtMatrixLayoutOpaque_t& matrix, DType dtype, std::int64_t rows,
+void describe(cublasLtMatrixLayoutOpaque_t& matrix, cudaDataType_t type, std::int64_t rows,
               std::int64_t columns, const MatrixLayout& layout) {
-  check(cublasLtMatrixLayoutInit(&matrix, data_type(dtype), layout.transposed ? rows : columns,
+  check(cublasLtMatrixLayoutInit(&matrix, type, layout.transposed ? rows : columns,
                                  layout.transposed ? columns : rows, layout.stride),
         "describe a matrix");
 }
@@ -190,10 +194,16 @@ Matmul::Matmul(const LinearProblem& problem, const DeviceDescription& device,
   set(operation_, CUBLASLT_MATMUL_DESC_TRANSB, problem.x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(operation_, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue(problem));
   if (device.is_partition) set(operation_, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, device.sm_count);
-  describe(weight_, problem.dtype, problem.n, problem.k, problem.weight);
-  describe(x_, problem.dtype, problem.m, problem.k, problem.x);
-  describe(residual_, problem.out_dtype, problem.m, problem.n, addend_layout(problem));
-  describe(out_, problem.out_dtype, problem.m, problem.n, problem.out);
+  describe(weight_, operand_type(problem), problem.n, problem.k, problem.weight);
+  describe(x_, operand_type(problem), problem.m, problem.k, problem.x);
+  describe(residual_, data_type(problem.out_dtype), problem.m, problem.n, addend_layout(problem));
+  describe(out_, data_type(problem.out_dtype), problem.m, problem.n, problem.out);
+  if (problem.quantize_x) {
+    set(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    set(operation_, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    alignas(16) static constexpr float kNeverRead = 0;  // The heuristics want some address.
+    set_row_scales(&kNeverRead, &kNeverRead);
+  }
   if (batch.count > 1) {
     repeat(weight_, batch.count, batch.weight_stride);
     repeat(x_, batch.count, batch.x_stride);
@@ -220,7 +230,8 @@ std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics_within(std::size
           "take preferences");
   };
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{bytes});
-  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, kAllowedReductions);
+  // sound_split knows the 16-bit kernels only.
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, problem_.quantize_x ? 0 : kAllowedReductions);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem_.weight.alignment_bytes);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem_.x.alignment_bytes);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, addend_layout(problem_).alignment_bytes);
@@ -266,7 +277,7 @@ bool Matmul::select(const CublasLtPlan& plan) {
 }
 
 bool Matmul::select_named(const CublasLtPlan::Algorithm& fields) {
-  const cudaDataType_t in = data_type(problem_.dtype);
+  const cudaDataType_t in = operand_type(problem_);
   const cudaDataType_t out = data_type(problem_.out_dtype);
   const runtime::SetUpDuringCapture set_up;
   if ((fields[kReductionField] & ~kAllowedReductions) != 0 ||
@@ -309,6 +320,17 @@ bool Matmul::suits_alignment() const {
 }
 
 std::size_t Matmul::workspace_bytes() const { return factor_bytes(problem_) + workspace_bytes_; }
+
+void Matmul::set_row_scales(const float* of_weight, const float* of_x) {
+  set(operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, of_weight);
+  set(operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, of_x);
+}
+
+Matmul Matmul::with_row_scales(const float* of_weight, const float* of_x) const {
+  Matmul scaled = *this;
+  scaled.set_row_scales(of_weight, of_x);
+  return scaled;
+}
 
 void Matmul::launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream,
                     GemmFactors factors) const {

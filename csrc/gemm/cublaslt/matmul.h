@@ -17,6 +17,7 @@ bool can_fuse(const LinearProblem& problem, bool is_scaled = false);
 class Matmul {
  public:
   // The problem must be one that can_fuse. Launching needs an algorithm to be selected first.
+  // With quantize_x, both operands are matrices of e4m3 codes, and launching needs their scales.
   Matmul(const LinearProblem& problem, const DeviceDescription& device,
          std::size_t max_workspace_bytes, const Batch& batch = {});
 
@@ -29,6 +30,8 @@ class Matmul {
 
   [[nodiscard]] std::size_t workspace_bytes() const;
 
+  [[nodiscard]] Matmul with_row_scales(const float* of_weight, const float* of_x) const;
+
   void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream,
               GemmFactors factors = {}) const;
 
@@ -38,6 +41,7 @@ class Matmul {
       std::size_t bytes) const;
   [[nodiscard]] bool select_named(const CublasLtPlan::Algorithm& fields);
   [[nodiscard]] bool suits_alignment() const;
+  void set_row_scales(const float* of_weight, const float* of_x);
 
   LinearProblem problem_;
   std::size_t max_workspace_bytes_;
