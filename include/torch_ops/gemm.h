@@ -72,6 +72,23 @@ void use_tuned_plans(std::vector<TunedPlan> plans);
 // Writes a part of a packed weight as a dense matrix, on any GPU.
 void launch_unpack(const packed::Unpacking& job, cudaStream_t stream);
 
+// out[row, column] = x[row, order[column]], for contiguous 16-bit matrices. All three are aligned to
+// 16 bytes. An index that is out of range stands for the last column.
+struct ColumnGather {
+  std::int64_t rows;
+  int columns;
+  const void* x;
+  const std::int32_t* order;
+  void* out;
+
+  // A row has to fit the shared memory of every GPU.
+  static bool takes(std::int64_t columns) {
+    return columns > 0 && columns % 8 == 0 && columns <= 32768;
+  }
+};
+
+void launch_column_gather(const ColumnGather& gather, cudaStream_t stream);
+
 // One general product on cuBLASLt, in the same way.
 class GemmLauncher {
  public:

@@ -60,6 +60,7 @@ for _op in (
     PACKED_LINEAR,
     PACKED_GATED_LINEAR,
     PACKED_LINEAR_MULTI,
+    torch.ops.torch_ops._gather_columns.default,
     torch.ops.torch_ops.rms_norm.default,
 ):
     torch.library.register_vmap(_op, functools.partial(_batched, _op))

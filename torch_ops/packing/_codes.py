@@ -36,6 +36,7 @@ class Codes(NamedTuple):
     codes: Tensor  # [..., N, K] bytes. Integers are unsigned.
     scales: Tensor  # [..., N, groups] in float32, or mxfp4's exponents as bytes.
     zero_points: Tensor | None  # [..., N, groups] bytes.
+    group_indices: Tensor | None = None  # [K]: each column's group, unless they are adjacent.
 
 
 def check_tensor(op: str, name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> Tensor:
@@ -88,7 +89,12 @@ def split_nibbles(joined: Tensor) -> Tensor:
 
 
 def from_tensors(
-    format: Format, codes: object, scales: object, zero_points: object, group_size: object
+    format: Format,
+    codes: object,
+    scales: object,
+    zero_points: object,
+    group_size: object,
+    group_indices: object = None,
 ) -> Codes:
     """Checks `from_codes`' arguments."""
     codes = check_tensor(_OP, f"{format} codes", codes, _CODE_DTYPES[format])
@@ -121,12 +127,13 @@ def from_tensors(
         zero_points = _unsigned("zero_points", zero_points, scheme)
         zero_points = for_each_row("zero_points", _as_matrices("zero_points", zero_points, codes))
     scales = for_each_row("scales", _plain_scales(scales, format))
-    return Codes(scheme, _plain_codes(codes, scheme), scales, zero_points)
+    scattered = None if group_indices is None else _if_scattered(group_indices, codes, scheme)
+    return Codes(scheme, _plain_codes(codes, scheme), scales, zero_points, scattered)
 
 
 def to_tensors(plain: Codes) -> tuple[Tensor, Tensor, Tensor | None]:
     """Undoes `from_tensors`. It may overwrite `plain`."""
-    scheme, codes, scales, zero_points = plain
+    scheme, codes, scales, zero_points, _ = plain
 
     def as_given(unsigned: Tensor) -> Tensor:
         offset = scheme.middle_code if scheme.code_dtype == torch.int8 else 0
@@ -147,6 +154,28 @@ def _as_matrices(name: str, tensor: Tensor, codes: Tensor) -> Tensor:
     if tensor.device != codes.device:
         raise ValueError(f"{_OP}: expected {name} on {codes.device}, got {tensor.device}")
     return tensor.reshape([*tensor.shape, *[1] * (codes.dim() - tensor.dim())])
+
+
+def _if_scattered(group_indices: object, codes: Tensor, scheme: Scheme) -> Tensor | None:
+    """None if they say what would hold without them."""
+    indices = check_tensor(_OP, "group_indices", group_indices, _INTEGERS)
+    if codes.dim() != 2 or indices.shape != codes.shape[1:] or indices.device != codes.device:
+        raise ValueError(
+            f"{_OP}: expected group_indices of shape [K] for [N, K] codes on their device, got "
+            f"{[*indices.shape]} on {indices.device} for {[*codes.shape]} on {codes.device}"
+        )
+    if not has_values(indices):
+        return indices
+    size = max(len(indices), 1) if scheme.group_columns == WHOLE else scheme.group_columns
+    adjacent = torch.arange(len(indices), device=indices.device) // size
+    if torch.equal(indices, adjacent):
+        return None
+    if not torch.equal(indices.sort().values, adjacent):
+        raise ValueError(
+            f"{_OP}: expected group_indices that give each group {size} columns, and the last one "
+            "the rest"
+        )
+    return indices
 
 
 def _one_code_to_a_byte(codes: Tensor, groups: int) -> Tensor:

@@ -30,7 +30,7 @@ class Contents:
         self.data, self.layout, self.is_view = data, layout, False
         self._scheme = [scheme]  # One list for all that share the bytes.
         self.operator_format = layout.operator_format if layout else ()
-        self.is_packed_matrix = layout is not None and data.dim() == 1
+        self.is_packed_matrix = layout is not None and data.dim() == 1 and not layout.column_order
 
     @property
     def scheme(self) -> Scheme:
@@ -73,6 +73,9 @@ def matrix_of(stack: Tensor, index: int, layout: Layout | None) -> Tensor:
 def unpack(data: Tensor, layout: Layout | None, dtype: torch.dtype) -> Tensor:
     if layout is None:
         return data.to(dtype, copy=True)
+    if layout.column_order:
+        as_stored = unpack(data[: layout.operator_bytes], layout._replace(column_order=0), dtype)
+        return as_stored.index_select(1, layout.order(data).argsort())
     if data.dim() == 1:
         matrix: Tensor = torch.ops.torch_ops.unpack.default(data, layout.operator_format, dtype)
         return matrix

@@ -17,6 +17,8 @@ def _embedding(weight: Tensor, indices: Tensor, *options_of_the_gradient: object
     is_matrix = isinstance(weight, PackedWeight) and weight.dim() == 2 and not weight._is_transposed
     if not isinstance(weight, PackedWeight) or not is_matrix:
         raise refusal("embedding but as an [N, K] weight")
+    if weight._column_order:
+        raise refusal("embedding with group_indices")
     if weight._layout is None:
         return F.embedding(indices, weight._data).to(weight.dtype)
     like = weight._data.new_empty(0, dtype=weight.dtype)  # AOTInductor would garble a dtype.

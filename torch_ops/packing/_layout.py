@@ -39,6 +39,9 @@ class Layout(NamedTuple):
     group_size: int = 0
     too_wide: int = 0  # Bit 0 for float16 x and bit 1 for bfloat16 x: see _lossy._too_wide.
     escape_capacity: int = 0
+    # If the columns are stored sorted by group, that order follows the sections as K int32s. This
+    # is its hash, and else 0, so that layers can tell without the device whether they share it.
+    column_order: int = 0
 
     @staticmethod
     def of_operands(data: Tensor, format: Sequence[int]) -> "Layout":
@@ -74,6 +77,11 @@ class Layout(NamedTuple):
     @property
     def nbytes(self) -> int:
         """Of one matrix."""
+        return self.operator_bytes + (4 * self.k if self.column_order else 0)
+
+    @property
+    def operator_bytes(self) -> int:
+        """Of the sections, which are all that the operators know of."""
         start, shape = self._extents()[-1]
         return start + math.prod(shape)
 
@@ -88,6 +96,10 @@ class Layout(NamedTuple):
             for start, shape in self._extents()
         )
         return Sections(*views)
+
+    def order(self, data: Tensor) -> Tensor:
+        """Which of the weight's columns each stored one is."""
+        return data[self.operator_bytes :].view(torch.int32)
 
     def _extents(self) -> list[tuple[int, tuple[int, ...]]]:
         """Each section's offset and shape."""

@@ -1,5 +1,7 @@
 """Codes and scales to the layout in memory, and back."""
 
+import hashlib
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,10 @@ _LARGEST_EXPONENT = 254
 
 def encode(plain: Codes, dtype: torch.dtype, like: Layout | None = None) -> tuple[Tensor, Layout]:
     """Takes the layout `like`, if that can hold the values."""
-    scheme, codes, scales, zero_points = plain
+    scheme, codes, scales, zero_points, group_indices = plain
+    order = None if group_indices is None else group_indices.argsort(stable=True).int()
+    if order is not None:
+        codes = codes.index_select(-1, order)
     *stack, n, k = codes.shape
     layout = Layout(n, k, scheme.format)
     group_size = _stored_group_size(scheme, k)
@@ -23,15 +28,19 @@ def encode(plain: Codes, dtype: torch.dtype, like: Layout | None = None) -> tupl
         wanted = like.group_scale if like and like.encoding == "int4" else dtype
         factors, scales = _normalised(scales, wanted if scheme.format == "int4" else None)
         layout = Layout(n, k, scheme.format, scales.dtype, scheme.has_zero_points, group_size)
-        layout = layout._replace(too_wide=_too_wide(plain))
+        layout = layout._replace(too_wide=_too_wide(plain._replace(codes=codes)))
     else:
         factors = scales
+    if order is not None:
+        layout = layout._replace(column_order=_hash_of(order))
     if like and layout._replace(too_wide=layout.too_wide | like.too_wide) == like:
         layout = like
 
     data = layout.allocate(tuple(stack), codes.device)
     if data.numel() == 0:
         return data, layout
+    if order is not None:
+        layout.order(data).copy_(order)
     sections = layout.sections(data)
     for rows, strips in chunks(codes):
         sections.codes[strips] = arrange(scheme.format, codes[rows])
@@ -46,6 +55,20 @@ def encode(plain: Codes, dtype: torch.dtype, like: Layout | None = None) -> tupl
 
 
 def decode(data: Tensor, layout: Layout, scheme: Scheme) -> Codes:
+    plain = _decode_as_stored(data, layout, scheme)
+    if not layout.column_order:
+        return plain
+    places = layout.order(data).argsort()
+    group_indices = (places // scheme.group_columns).int()
+    return plain._replace(codes=plain.codes.index_select(-1, places), group_indices=group_indices)
+
+
+def _hash_of(order: Tensor) -> int:
+    values = order.cpu().numpy().tobytes() if has_values(order) else b""
+    return int.from_bytes(hashlib.sha256(values).digest()[:7], "little")
+
+
+def _decode_as_stored(data: Tensor, layout: Layout, scheme: Scheme) -> Codes:
     sections = layout.sections(data)
     codes = data.new_empty((*data.shape[:-1], layout.n, layout.k))
     for rows, strips in chunks(codes):
@@ -106,7 +129,7 @@ def _largest_in_row(scales: Tensor) -> Tensor:
 
 def _too_wide(plain: Codes) -> int:
     """The dtypes of x in whose 16 bits the Hopper kernel would lose a row's smallest scales."""
-    scheme, codes, scales, zero_points = plain
+    scheme, codes, scales, zero_points, _ = plain
     if scales.numel() == 0 or not has_values(scales):
         return 0
     is_exponent = scales.dtype == torch.uint8

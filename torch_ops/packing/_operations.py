@@ -274,8 +274,8 @@ def _export_values(*args: object, **kwargs: object) -> None:
 def _storage(weight: PackedWeight) -> None:
     """safetensors ends up here, and would swallow a NotImplementedError."""
     raise RuntimeError(
-        "PackedWeight has no dense storage, which safetensors and save_pretrained need. Call "
-        "torch_ops.nn.unpack(model) or .unpack() first, or use torch.save."
+        "PackedWeight has no dense storage, which safetensors needs. Call .unpack() first, or use "
+        "torch.save. save_pretrained works for a model that torch_ops.nn has packed or loaded."
     )
 
 

@@ -16,6 +16,12 @@ from torch_ops._ops import (
     try_packed_linear_multi,
     try_packed_linear_out,
 )
+from torch_ops.packing._column_order import (
+    gathered,
+    operator_bytes,
+    scattered,
+    share_order,
+)
 from torch_ops.packing._weight import PackedWeight, data_of, refusal
 
 _operators = torch.ops.torch_ops
@@ -54,7 +60,7 @@ def linear(
     if layout is None:
         result = _operators.linear.default(x, data, *options[:-2], _dense_plan(plan))
     else:
-        result = _operators.packed_linear.default(x, data, layout, *options)
+        result = _operators.packed_linear.default(gathered(x, weight), data, layout, *options)
     return cast(Tensor, result)
 
 
@@ -82,7 +88,7 @@ def linear_out(
     if layout is None:
         _operators.linear_out.default(out, x, data, *options[:-2], _dense_plan(plan))
     else:
-        _operators.packed_linear_out.default(out, x, data, layout, *options)
+        _operators.packed_linear_out.default(out, gathered(x, weight), data, layout, *options)
 
 
 def gated_linear(
@@ -106,8 +112,8 @@ def gated_linear(
     _check_are_dense("gated_linear", x)
     gate, gate_layout = _operand("gated_linear", "gate_weight", x, gate_weight, quantize_x)
     up, up_layout = _operand("gated_linear", "up_weight", x, up_weight, quantize_x)
-    if gate_layout is not None and up_layout is not None:
-        layouts = [*gate_layout, *up_layout]
+    if gate_layout is not None and up_layout is not None and share_order([gate_weight, up_weight]):
+        x, layouts = gathered(x, gate_weight), [*gate_layout, *up_layout]
         result = _operators.packed_gated_linear.default(x, gate, up, layouts, *options)
     elif gate_layout is None and up_layout is None:
         result = _operators.gated_linear.default(x, gate, up, *options[:-2], _dense_plan(plan))
@@ -118,8 +124,8 @@ def gated_linear(
                 f"got {[*up_weight.shape]}"
             )
         wide = torch.promote_types(x.dtype, torch.float32)
-        gates = linear(x, gate_weight, None, activation, None, wide, batch_invariant, plan)
-        ups = linear(x, up_weight, None, None, None, wide, batch_invariant, plan)
+        gates = linear(x, gate_weight, None, activation, None, wide, *options[1:])
+        ups = linear(x, up_weight, None, None, None, wide, *options[1:])
         result = (gates * ups).to(_autocast_dtype(x) or x.dtype)
     return cast(Tensor, result)
 
@@ -153,7 +159,8 @@ def linear_multi(
             f"got {len(biases)}"
         )
     _check_are_dense("linear_multi", x, *biases)
-    if is_tracing():  # TorchScript's tracer cannot record a list of optional tensors.
+    # TorchScript's tracer cannot record a list of optional tensors.
+    if is_tracing() or not share_order(weights):
         layers = zip(weights, biases, strict=True)
         return [linear(x, weight, bias, None, None, None, *options) for weight, bias in layers]
     operands = [
@@ -167,7 +174,9 @@ def linear_multi(
     if packed:
         datas, own_biases = [operands[i][0] for i in packed], [biases[i] for i in packed]
         layouts = [number for index in packed for number in operands[index][1]]
-        results = _operators.packed_linear_multi.default(x, datas, layouts, own_biases, *options)
+        columns = gathered(x, weights[packed[0]])
+        product = _operators.packed_linear_multi.default
+        results = product(columns, datas, layouts, own_biases, *options)
         by_index.update(zip(packed, results, strict=True))
     if dense:
         datas, own_biases = [operands[i][0] for i in dense], [biases[i] for i in dense]
@@ -206,7 +215,7 @@ def _operand(
     _check_agree(op, name, x, weight, follows_autocast)
     if weight._layout is None:
         return data_of(weight).to(weight.dtype), None
-    return data_of(weight), weight._layout
+    return operator_bytes(weight), weight._layout
 
 
 def _check_agree(op: str, name: str, x: Tensor, weight: Tensor, follows_autocast: bool) -> None:
@@ -238,9 +247,10 @@ def _times_matrix(x: Tensor, transpose: PackedWeight, bias: Tensor | None) -> Te
         raise RuntimeError(
             f"linear: expected bias of shape {[*transpose.shape[:1]]}, got {[*bias.shape]}"
         )
-    data = data_of(transpose)
+    data = operator_bytes(transpose)
     if transpose._layout is None:
         return linear(x, data.to(transpose.dtype).t(), bias)
     x = x.to(_autocast_dtype(x) or x.dtype)
-    product: Tensor = _operators._packed_transposed_product(x, data, transpose._layout)
+    as_stored = _operators._packed_transposed_product(x, data, transpose._layout)
+    product = scattered(as_stored, transpose)
     return product if bias is None else product + bias.to(product.dtype)

@@ -36,6 +36,7 @@ def to_record(contents: Contents) -> dict[str, Any]:
         "codes": _stored(codes),
         "scales": _stored(scales),
         "zero_points": None if zero_points is None else _stored(zero_points),
+        "group_indices": None if plain.group_indices is None else _stored(plain.group_indices),
     }
 
 
@@ -60,7 +61,9 @@ def from_record(record: dict[str, Any]) -> Contents:
         codes = split_nibbles(codes.view(torch.uint8)).view(codes.dtype)[..., : record["columns"]]
         if codes.dtype == torch.int8:
             codes = codes.bitwise_xor_(8).sub_(8)  # From four bits in two's complement.
-    plain = from_tensors(record["format"], codes, scales, zero_points, record["group_size"])
+    indices = record.get("group_indices") and _loaded(record["group_indices"], device)
+    groups = (record["group_size"], indices)
+    plain = from_tensors(record["format"], codes, scales, zero_points, *groups)
     contents = Contents.encode(plain, record["scale_precision"] or record["dtype"])
     return contents.with_data(contents.data, record["dtype"])
 

@@ -63,6 +63,9 @@ def _unbind(weight: PackedWeight, dim: int = 0) -> list[PackedWeight]:
 def _cat(weights: Sequence[Tensor], dim: int = 0) -> PackedWeight:
     torch.cat([torch.empty(each.shape, device="meta") for each in weights], dim)  # For its checks.
     packed = _alike("cat", weights)
+    orders = {each._column_order for each in packed}
+    if orders != {0} and (len(orders) > 1 or _axis(packed[0], dim) != _ROWS):
+        raise refusal("cat with group_indices, but for rows that all have the same")
     plains = [each._contents.decode() for each in packed]
     joined = _joined(plains, _axis(packed[0], dim))
     return PackedWeight(Contents.encode(joined, packed[0].dtype), packed[0]._is_transposed)
@@ -74,6 +77,8 @@ def _stack(weights: Sequence[Tensor], dim: int = 0) -> PackedWeight:
     if stacked.dim() != 3 or dim % 3 != 0:
         raise refusal("any stack but that of matrices along dimension 0")
     packed = _alike("stack", weights)
+    if any(each._column_order for each in packed):
+        raise refusal("stack with group_indices")
     plains = [_indexed(each._contents.decode(), None) for each in packed]
     joined = _joined(plains, _STACK)
     return PackedWeight(Contents.encode(joined, packed[0].dtype), packed[0]._is_transposed)
@@ -124,7 +129,9 @@ def _indexed(plain: Plain, index: Any) -> Plain:
     if not isinstance(plain, Codes):
         return plain[index]
     zero_points = None if plain.zero_points is None else plain.zero_points[index]
-    return Codes(plain.scheme, plain.codes[index], plain.scales[index], zero_points)
+    return plain._replace(
+        codes=plain.codes[index], scales=plain.scales[index], zero_points=zero_points
+    )
 
 
 def _part(plain: Plain, axis: int, part: range) -> Plain:
@@ -137,6 +144,8 @@ def _part(plain: Plain, axis: int, part: range) -> Plain:
             plain = plain._replace(scheme=scheme._replace(group_rows=rows))
         return _indexed(plain, (..., _as_slice(part), slice(None)))
 
+    if plain.group_indices is not None:
+        raise refusal("a shard of its columns while it has group_indices")
     columns = scheme.group_columns
     if columns == WHOLE:
         return plain._replace(codes=plain.codes[..., _as_slice(part)])
@@ -147,15 +156,15 @@ def _part(plain: Plain, axis: int, part: range) -> Plain:
             f"adjacent and start at a multiple of {SMALLEST_GROUP}"
         )
     columns = math.gcd(columns, start)
-    scheme, codes, scales, zero_points = _regrouped(plain, columns)
+    scheme, codes, scales, zero_points, _ = regrouped(plain, columns)
     groups = slice(start // columns, start // columns + count_groups(len(part), columns))
     zero_points = None if zero_points is None else zero_points[..., groups]
     return Codes(scheme, codes[..., _as_slice(part)], scales[..., groups], zero_points)
 
 
-def _regrouped(plain: Codes, columns: int) -> Codes:
+def regrouped(plain: Codes, columns: int) -> Codes:
     """With groups of `columns`, which divides the size that they have."""
-    scheme, codes, scales, zero_points = plain
+    scheme, codes, scales, zero_points, _ = plain
     if columns == scheme.group_columns:
         return plain
     times = WHOLE if scheme.group_columns == WHOLE else scheme.group_columns // columns
@@ -194,7 +203,7 @@ def _joined(plains: list[Plain], axis: int) -> Plain:
     if columns != WHOLE and columns % SMALLEST_GROUP:
         raise refusal("cat along columns where a part does not start at a multiple of 32")
 
-    parts = [_regrouped(each, columns) for each in parts]
+    parts = [regrouped(each, columns) for each in parts]
     has_zero_points = any(each.zero_points is not None for each in parts)
     is_one_dtype = len({each.scheme.scale_dtype for each in parts}) == 1
     scheme = first.scheme._replace(
@@ -208,6 +217,7 @@ def _joined(plains: list[Plain], axis: int) -> Plain:
         torch.cat([each.codes for each in parts], axis),
         torch.cat([each.scales for each in parts], axis),
         torch.cat([_zero_points(each) for each in parts], axis) if has_zero_points else None,
+        first.group_indices,
     )
 
 

@@ -42,8 +42,15 @@ class PackedWeight(Tensor):
 
     @staticmethod
     def __new__(
-        cls: type["PackedWeight"], contents: Contents, is_transposed: bool = False
+        cls: type["PackedWeight"],
+        contents: Contents,
+        is_transposed: bool = False,
+        *,
+        requires_grad: bool | None = None,
     ) -> "PackedWeight":
+        # Accelerate's offloading makes a parameter by calling its type, as for nn.Parameter.
+        if isinstance(contents, PackedWeight) and requires_grad is not None:
+            return torch.nn.Parameter(contents, requires_grad)
         if not isinstance(contents, Contents):
             raise TypeError("PackedWeight: make one with torch_ops.pack or PackedWeight.from_codes")
         data, layout = contents.data, contents.layout
@@ -73,6 +80,7 @@ class PackedWeight(Tensor):
         *,
         dtype: torch.dtype,
         group_size: GroupSize | None = None,
+        group_indices: Tensor | None = None,
     ) -> "PackedWeight":
         """The weight ``(codes - zero_points) * scales``, quantised elsewhere. Nothing is rounded.
 
@@ -85,15 +93,17 @@ class PackedWeight(Tensor):
             zero_points: Integers with the scales' shape, signed if the codes are.
             dtype: That of the x which it will multiply.
             group_size: As for ``pack``. Needed only where the shapes leave it open.
+            group_indices: ``[K]``, each column's group, if a group's columns are not adjacent, as
+                with GPTQ's ``desc_act``. A product then first gathers x's columns.
         """
         op = "PackedWeight.from_codes"
         check_format(op, format)
         check_dtype(op, format, dtype)
         if format != "lossless":
-            plain = from_tensors(format, codes, scales, zero_points, group_size)
+            plain = from_tensors(format, codes, scales, zero_points, group_size, group_indices)
             return PackedWeight(Contents.encode(plain, dtype))
-        if any(each is not None for each in (scales, zero_points, group_size)):
-            raise ValueError(f"{op}: expected no scales, zero_points or group_size for lossless")
+        if any(each is not None for each in (scales, zero_points, group_size, group_indices)):
+            raise ValueError(f"{op}: expected no scales, zero_points or groups for lossless")
         codes = check_tensor(op, "lossless codes", codes, (torch.bfloat16,))
         check_matrices(op, "codes", codes)
         return PackedWeight(Contents.encode(codes, dtype))
@@ -126,6 +136,14 @@ class PackedWeight(Tensor):
         return self._contents.scheme.group_size
 
     @property
+    def group_indices(self) -> Tensor | None:
+        """As ``from_codes`` takes them. None if each group's columns are adjacent."""
+        layout, scheme = self._contents.layout, self._contents.scheme
+        if layout is None or not layout.column_order:
+            return None
+        return (layout.order(self._data).argsort() // scheme.group_columns).int()
+
+    @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The memory that it takes, scales and padding included."""
         return self._data.nbytes
@@ -142,6 +160,11 @@ class PackedWeight(Tensor):
     def _layout(self) -> tuple[int, ...] | None:
         """The operators' `format`. None if `_data` is a lossless weight that stayed at 16 bits."""
         return self._contents.operator_format or None
+
+    @property
+    def _column_order(self) -> int:
+        layout = self._contents.layout
+        return 0 if layout is None else layout.column_order
 
     def __repr__(self) -> str:  # type: ignore[override]
         groups = "" if self.group_size is None else f", group_size={self.group_size}"
@@ -298,13 +321,17 @@ def data_of(weight: PackedWeight) -> Tensor:
     """
     if not torch.compiler.is_exporting():
         return weight._data
-    data: Tensor = _checked_data(weight, weight._layout or (), weight._is_transposed)
+    data: Tensor = _checked_data(weight, _baked_in(weight), weight._is_transposed)
     return data
 
 
+def _baked_in(weight: PackedWeight) -> list[int]:
+    return [*(weight._layout or ()), *([weight._column_order] if weight._column_order else [])]
+
+
 def _data_if_laid_out(weight: Tensor, format: list[int], is_transposed: bool) -> Tensor:
-    expected = (tuple(format) or None, is_transposed)
-    if isinstance(weight, PackedWeight) and (weight._layout, weight._is_transposed) == expected:
+    expected = ([*format], is_transposed)
+    if isinstance(weight, PackedWeight) and (_baked_in(weight), weight._is_transposed) == expected:
         return weight._data
     got = repr(weight) if isinstance(weight, PackedWeight) else "a dense one"
     raise RuntimeError(

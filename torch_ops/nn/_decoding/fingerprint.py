@@ -57,5 +57,5 @@ def _contents_of(part: object) -> object:
 
 def _place_of(tensor: Tensor) -> tuple[object, ...]:
     data = memory_of(tensor)
-    layout = (tensor._layout, tensor._contents.dtype) if type(tensor) is PackedWeight else None
+    layout = (tensor._contents.layout, tensor.dtype) if type(tensor) is PackedWeight else None
     return data.data_ptr(), data.device, data.dtype, data.shape, data.stride(), layout
