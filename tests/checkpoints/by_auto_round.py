@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from tests.checkpoints.common import VOCABULARY, random_model, write_missing
+from tests.checkpoints.tiny_models import VOCABULARY, random_model, write_missing
 
 _ZEROS = {"scheme": "W4A16", "sym": False, "one_signed_rows": True}
 SETTINGS = {

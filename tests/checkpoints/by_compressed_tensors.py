@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from tests.checkpoints.common import VOCABULARY, random_model, write_missing
+from tests.checkpoints.tiny_models import VOCABULARY, random_model, write_missing
 
 
 def _group(preset, targets=("Linear",), **weights):

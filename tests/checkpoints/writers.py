@@ -89,7 +89,7 @@ def _key():
     for package in ("torch", "transformers", *WRITERS):
         for found in importlib.metadata.distributions(name=package):
             key.update(f"{package} {found.version}".encode())
-    for source in ("by_auto_round.py", "by_compressed_tensors.py", "common.py"):
+    for source in ("by_auto_round.py", "by_compressed_tensors.py", "tiny_models.py"):
         key.update((HERE / source).read_bytes())
     return key.hexdigest()[:12]
 

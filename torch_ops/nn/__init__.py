@@ -1,6 +1,8 @@
-"""A drop-in ``nn.Linear``, and the one line that accelerates, packs or decodes a whole model."""
+"""A drop-in ``nn.Linear``, and the one line that accelerates, packs, loads or decodes a model."""
 
 from torch_ops.nn._accelerate import accelerate, restore
+from torch_ops.nn._checkpoints.formats.layer_format import CheckpointError
+from torch_ops.nn._checkpoints.load import from_pretrained
 from torch_ops.nn._decoding.decoder import Decoder
 from torch_ops.nn._decoding.generate import generate
 from torch_ops.nn._decoding.refusals import CannotDecode
@@ -10,10 +12,12 @@ from torch_ops.nn._report import Report
 
 __all__ = [
     "CannotDecode",
+    "CheckpointError",
     "Decoder",
     "Linear",
     "Report",
     "accelerate",
+    "from_pretrained",
     "generate",
     "pack",
     "restore",
@@ -21,4 +25,4 @@ __all__ = [
 ]
 
 Linear.__module__ = __name__  # So that a pickled model names the public class.
-CannotDecode.__module__ = Decoder.__module__ = __name__
+CannotDecode.__module__ = CheckpointError.__module__ = Decoder.__module__ = __name__

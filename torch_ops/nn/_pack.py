@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 
 from torch_ops import packing
 from torch_ops.nn._accelerate import accelerate_as, check_flags, check_model
+from torch_ops.nn._checkpoints.saving import disable_saving, enable_saving
 from torch_ops.nn._linear import matrix_of
 from torch_ops.nn._pack_choice import Choice, choose_layers, modules_named
 from torch_ops.nn._report import Report
@@ -57,7 +58,9 @@ def pack(
     skipped = modules_named(model, skip)
     choice = choose_layers(model, format, skipped)
     _check_options(choice, options, quantize_x)
-    _check_weights(model, choice, format)
+    _check_dtypes(model, choice, format)
+    if format != "lossless":
+        _check_finite(choice, format)
 
     errors: dict[str, float] = {}
     bytes_saved, not_packed = 0, choice.left_out
@@ -74,6 +77,7 @@ def pack(
             if isinstance(weight, PackedWeight) and weight.format == "fp8":
                 vars(layer)["quantize_x"] = True
 
+    enable_saving(model)
     report = accelerate_as("nn.pack", model, batch_invariant)
     not_packed = {name: why for name, why in not_packed.items() if name not in report.packed}
     return dataclasses.replace(
@@ -93,6 +97,29 @@ def unpack(model: Module, *, progress: bool = True) -> None:
     check_model("nn.unpack", model)
     for holders in _with_bar(_holders_of_packed_weights(model), "Unpacking", progress):
         _unpack_shared_weight(holders)
+    disable_saving(model)
+
+
+def choose_before_loading(
+    model: Module, *, skip: object, quantize_x: bool, **options: Any
+) -> list[str]:
+    """The layers that ``pack`` would pack and that share nothing, while they hold no values yet."""
+    choice = choose_layers(model, options["format"], modules_named(model, skip), is_loading=True)
+    _check_options(choice, options, quantize_x)
+    _check_dtypes(model, choice, options["format"])
+    return [name for layers in choice.groups if len(layers) == 1 for name in layers]
+
+
+def packed_parameter(layer: Module, weight: Tensor, options: dict[str, Any]) -> Tensor:
+    """For a weight that is about to become the layer's. It stays if packing would save nothing."""
+    is_linear = isinstance(layer, torch.nn.Linear)
+    with torch.inference_mode(False):
+        packed = packing.pack(weight if is_linear else weight.t(), **options)
+        if packed.nbytes >= weight.nbytes:
+            return weight
+        parameter = Parameter(packed if is_linear else packed.t(), requires_grad=False)
+    packed._contents.trains_if_unpacked = True
+    return parameter
 
 
 def _check_options(choice: Choice, options: dict[str, Any], quantize_x: bool) -> None:
@@ -106,19 +133,21 @@ def _check_options(choice: Choice, options: dict[str, Any], quantize_x: bool) ->
         )
 
 
-def _check_weights(model: Module, choice: Choice, format: Format) -> None:
+def _check_dtypes(model: Module, choice: Choice, format: Format) -> None:
     has_packed = any(isinstance(each, PackedWeight) for each in model.parameters())
     if choice.other_dtypes and not (choice.groups or has_packed):
         expected = "bfloat16" if format == "lossless" else "float16, bfloat16 or float32"
         got = " and ".join(sorted(map(str, choice.other_dtypes)))
         raise ValueError(f"nn.pack: expected a model in {expected} for {format}, got {got}")
-    if format != "lossless":
-        for name, layer in (item for layers in choice.groups for item in layers.items()):
-            if not torch.stack(matrix_of(layer).detach().aminmax()).isfinite().all():
-                raise ValueError(
-                    f"nn.pack: expected finite weights for {format}, got inf or NaN in "
-                    f"{name or 'the model'}"
-                )
+
+
+def _check_finite(choice: Choice, format: Format) -> None:
+    for name, layer in (item for layers in choice.groups for item in layers.items()):
+        if not torch.stack(matrix_of(layer).detach().aminmax()).isfinite().all():
+            raise ValueError(
+                f"nn.pack: expected finite weights for {format}, got inf or NaN in "
+                f"{name or 'the model'}"
+            )
 
 
 def _pack_shared_weight(layers: list[Module], options: dict[str, Any]) -> tuple[int, float]:
@@ -163,6 +192,7 @@ def _unpack_shared_weight(holders: list[tuple[Module, str]]) -> None:
         dense = Parameter(packed.unpack().contiguous(), packed._contents.trains_if_unpacked)
     for module, key in holders:
         vars(module).pop("quantize_x", None)
+        vars(module).pop("checkpoint_activations", None)
         setattr(module, key, dense)
 
 

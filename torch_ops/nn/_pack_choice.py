@@ -31,7 +31,10 @@ class Choice:
     other_dtypes: set[torch.dtype]  # Of the weights that nothing else keeps from being packed.
 
 
-def choose_layers(model: Module, format: str, skipped: Collection[Module]) -> Choice:
+def choose_layers(
+    model: Module, format: str, skipped: Collection[Module], is_loading: bool = False
+) -> Choice:
+    """While a model is loading, its weights are on the meta device only for now."""
     modules = dict(model.named_modules())
     replacements = replacement_classes()
     kinds: tuple[type[Module], ...] = tuple(replacements)
@@ -40,7 +43,7 @@ def choose_layers(model: Module, format: str, skipped: Collection[Module]) -> Ch
     choice = Choice([], {}, set())
     for name, layer in layers.items():
         reason = "skip names it" if layer in skipped else why_not_replaced(layer, replacements)
-        reason = reason or _why_not_its_own(layer) or roles.get(layer)
+        reason = reason or _why_not_its_own(layer, is_loading) or roles.get(layer)
         if not reason and (dtype := matrix_of(layer).dtype) not in _dtypes_of(format):
             choice.other_dtypes.add(dtype)
             reason = f"{format} does not take {dtype}"
@@ -83,7 +86,7 @@ def _dtypes_of(format: str) -> tuple[torch.dtype, ...]:
     return (torch.bfloat16, *others)
 
 
-def _why_not_its_own(layer: Any) -> str | None:
+def _why_not_its_own(layer: Any, is_loading: bool) -> str | None:
     """Whether the layer holds a plain matrix whose values are here."""
     weight = layer._parameters.get("weight")
     if weight is None:
@@ -92,7 +95,7 @@ def _why_not_its_own(layer: Any) -> str | None:
         return f"it is packed as {weight.format} already"
     if type(weight) is not Parameter:
         return f"its weight is a {type(weight).__name__}"
-    if weight.is_meta:
+    if weight.is_meta and not is_loading:
         return "its weight is on the meta device, as an offloaded one is"
     if weight.dim() != 2 or weight.numel() == 0:
         return f"its weight has the shape {[*weight.shape]}"
@@ -150,5 +153,5 @@ def _holders_by_memory(modules: dict[str, Module]) -> list[list[tuple[str, str]]
         for key, tensor in (module._parameters | module._buffers).items():
             is_plain = type(tensor) in (Parameter, Tensor)
             if tensor is not None and is_plain and tensor.layout is torch.strided:
-                holders[tensor.device, tensor.data_ptr()].append((name, key))
+                holders[tensor.device, tensor.data_ptr() or id(tensor)].append((name, key))
     return [*holders.values()]

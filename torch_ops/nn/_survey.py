@@ -18,6 +18,7 @@ from torch_ops.nn._matrix_weights import matrix_weights
 from torch_ops.nn._report import Report, label_of
 from torch_ops.nn._weight_readers import WeightReaders
 from torch_ops.packing import PackedWeight
+from torch_ops.packing._column_order import operator_bytes
 
 
 class Survey:
@@ -155,7 +156,17 @@ def _packing_of(layer: Any) -> str:
     weight: PackedWeight = layer.weight
     groups = [] if weight.group_size in (None, -1) else [f"groups of {weight.group_size}"]
     bits = f"{8 * weight.nbytes / max(weight.numel(), 1):.1f} bits a weight"
-    return ", ".join([weight.format, *groups, bits, *["quantize_x"] * layer.quantize_x])
+    parts = [weight.format, *groups, bits]
+    if weight._column_order:
+        parts.append("x's columns gathered first")
+    if layer.quantize_x:
+        parts.append("quantize_x")
+    elif asked := getattr(layer, "checkpoint_activations", None):
+        parts.append(
+            f"activations in {str(weight.dtype).removeprefix('torch.')}, though the checkpoint "
+            f"asks for {asked}" + (" (see quantize_x)" if weight.format == "fp8" else "")
+        )
+    return ", ".join(parts)
 
 
 def _why_unpacked(layer: Any) -> str | None:
@@ -165,7 +176,7 @@ def _why_unpacked(layer: Any) -> str | None:
         return None
     x = torch.empty(1, matrix_of(layer).shape[1], dtype=weight.dtype, device=weight.device)
     options = (None, None, None, None, False, None, layer.quantize_x)
-    explanation = explain_packed(x, weight._data, weight._layout, *options)
+    explanation = explain_packed(x, operator_bytes(weight), weight._layout, *options)
     return explanation.reason if explanation.plan == "unpack" else None
 
 

@@ -1,0 +1,24 @@
+"""How each tool stores a quantised linear layer."""
+
+from typing import Any
+
+from torch_ops.nn._checkpoints.formats.awq import Awq
+from torch_ops.nn._checkpoints.formats.compressed_tensors import CompressedTensors
+from torch_ops.nn._checkpoints.formats.float8 import Float8
+from torch_ops.nn._checkpoints.formats.gptq import Gptq
+from torch_ops.nn._checkpoints.formats.layer_format import LayerFormat, require_one_of
+
+_BY_METHOD: dict[str, type[LayerFormat]] = {
+    "compressed-tensors": CompressedTensors,
+    "awq": Awq,
+    "gptq": Gptq,
+    "fp8": Float8,
+}
+
+
+def format_of(settings: dict[str, Any]) -> type[LayerFormat]:
+    """For a checkpoint's `quantization_config`. Raises if that asks for what we cannot run."""
+    require_one_of("quant_method", settings.get("quant_method"), *_BY_METHOD)
+    format = _BY_METHOD[settings["quant_method"]]
+    format.check(settings)
+    return format
