@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ from tests.nn.decoding_models import (
 from tests.nn.test_pack import quietly_packed
 from tests.support.oracle import assert_equal, launched_kernels, our_calls
 from torch_ops import nn
-from torch_ops.nn._decoding import admission, step
+from torch_ops.nn._decoding import admission, runner, step
 from torch_ops.nn._decoding.network import describe
 
 ORIGINAL = {"original_max_position_embeddings": 32}
@@ -55,10 +56,19 @@ def scaled_rope_model(kind, device="cpu"):
     return tiny_model(device=device, rope_parameters=rope, max_position_embeddings=positions)
 
 
-@pytest.mark.parametrize("prompt_length", [1, WINDOW + 3])
+@pytest.mark.parametrize("prompt_length", [1, WINDOW, WINDOW + 1, WINDOW + 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_across_its_windows_edge(family, prompt_length):
     assert_decodes(tiny_model(family), prompt_length=prompt_length)
+
+
+@pytest.mark.parametrize(("width", "forwards"), [(512, 0), (513, 1)])
+def test_only_a_long_prefill_runs_the_models_forward(width, forwards):
+    model, ids = tiny_model(), random_ids(2, width)
+    decoder = nn.Decoder(model, 2, width)
+    with mock.patch.object(runner, "run_forward", wraps=runner.run_forward) as run_forward:
+        assert_same_logits(decoder.prefill(ids), forward(model, ids, width)[:, 0])
+    assert run_forward.call_count == forwards
 
 
 @pytest.mark.parametrize(

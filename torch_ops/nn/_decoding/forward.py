@@ -29,20 +29,22 @@ def run_forward(module: Module, input_ids: Tensor, caches: Sequence[Tensor]) -> 
     # transformers is renaming this argument.
     name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
     options = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
-    with FORWARD_LOCK, _attention_backends(input_ids.shape[1]):
+    with attention_backends(input_ids.shape[1]):
         return module(input_ids, use_cache=True, **{name: _writer_class()(caches)}, **options)
 
 
 @contextlib.contextmanager
-def _attention_backends(tokens: int) -> Iterator[None]:
+def attention_backends(tokens: int) -> Iterator[None]:
     backends = torch.backends.cuda
-    has_cudnn = backends.cudnn_sdp_enabled()
-    has_others = backends.flash_sdp_enabled() and backends.math_sdp_enabled()
-    backends.enable_cudnn_sdp(has_cudnn and (tokens >= _LEAST_TOKENS_FOR_CUDNN or not has_others))
-    try:
-        yield
-    finally:
-        backends.enable_cudnn_sdp(has_cudnn)
+    with FORWARD_LOCK:
+        has_cudnn = backends.cudnn_sdp_enabled()
+        has_others = backends.flash_sdp_enabled() and backends.math_sdp_enabled()
+        needs_cudnn = tokens >= _LEAST_TOKENS_FOR_CUDNN or not has_others
+        backends.enable_cudnn_sdp(has_cudnn and needs_cudnn)
+        try:
+            yield
+        finally:
+            backends.enable_cudnn_sdp(has_cudnn)
 
 
 @functools.cache

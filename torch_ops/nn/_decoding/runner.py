@@ -12,6 +12,7 @@ from torch_ops.nn._decoding.network import Network
 from torch_ops.nn._decoding.prompts import Prompts
 from torch_ops.nn._decoding.refusals import CannotDecode
 from torch_ops.nn._decoding.rotation import fill_table
+from torch_ops.nn._decoding.short_prefill import is_short, run_short
 from torch_ops.nn._decoding.step import Buffers, head, step
 
 
@@ -46,6 +47,8 @@ class Runner:
         buffers, (input_ids, lengths) = self.buffers, prompts
         buffers.lengths.copy_(torch.tensor(lengths, device="cpu"))
         with inference(network.device):
+            for rope, table in zip(network.ropes, buffers.rotations, strict=True):
+                fill_table(rope, table)
             if self.invariant:  # PyTorch's kernels then see only the prompt's own shape.
                 rows = [slice(row, row + 1) for row in range(len(lengths))]
             else:
@@ -54,13 +57,14 @@ class Runner:
                 self._run(network, input_ids[each, : max(lengths[each])], each) for each in rows
             ]
             head(network, torch.cat(last), self.invariant, out=buffers.logits)
-            for rope, table in zip(network.ropes, buffers.rotations, strict=True):
-                fill_table(rope, table)
 
     def _run(self, network: Network, input_ids: Tensor, rows: slice) -> Tensor:
         """The normalised state of each sequence's last token."""
         caches = [cache[:, rows] for cache in self.buffers.caches]
-        states: Tensor = run_forward(network.trunk, input_ids, caches).last_hidden_state
+        if is_short(network, input_ids):
+            states = run_short(network, input_ids, caches, self.buffers.rotations, self.invariant)
+        else:
+            states = run_forward(network.trunk, input_ids, caches).last_hidden_state
         last = self.buffers.lengths[rows].long() - 1
         return states[torch.arange(len(states), device=states.device), last]
 

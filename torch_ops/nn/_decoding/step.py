@@ -61,11 +61,7 @@ def attend(
     rotation: Tensor,
     invariant: bool,
 ) -> Tensor:
-    products = _project_each(attention.qkv, normalize(attention.norm, x), invariant)
-    heads = [each.view(len(x), -1, attention.head_size) for each in products]
-    if len(heads) == 1:
-        heads = [*heads[0].split([attention.q_heads, attention.kv_heads, attention.kv_heads], 1)]
-    q, key, value = heads
+    q, key, value = project_heads(attention, x, invariant)
     norms: dict[str, Any] = {}
     if attention.q_norm and attention.key_norm:
         norms = {
@@ -81,11 +77,20 @@ def attend(
         batch_invariant=invariant,
         **norms,
     )
-    return _add_result(attention, mixed.flatten(1), residual, invariant)
+    return add_result(attention, mixed.flatten(1), residual, invariant)
+
+
+def project_heads(attention: Attention, x: Tensor, invariant: bool) -> list[Tensor]:
+    """Queries, keys and values, each ``[tokens, heads, D]``."""
+    products = _project_each(attention.qkv, normalize(attention.norm, x), invariant)
+    heads = [each.view(len(x), -1, attention.head_size) for each in products]
+    if len(heads) == 1:
+        return [*heads[0].split([attention.q_heads, attention.kv_heads, attention.kv_heads], 1)]
+    return heads
 
 
 def feed_forward(mlp: Mlp, x: Tensor, residual: Tensor, invariant: bool) -> Tensor:
-    return _add_result(mlp, _gate(mlp, normalize(mlp.norm, x), invariant), residual, invariant)
+    return add_result(mlp, _gate(mlp, normalize(mlp.norm, x), invariant), residual, invariant)
 
 
 def head(network: Network, x: Tensor, invariant: bool, out: Tensor | None = None) -> Tensor:
@@ -116,7 +121,7 @@ def _gate(mlp: Mlp, x: Tensor, invariant: bool) -> Tensor:
     return TORCH_ACTIVATIONS[mlp.activation](gate) * up
 
 
-def _add_result(block: Attention | Mlp, x: Tensor, residual: Tensor, invariant: bool) -> Tensor:
+def add_result(block: Attention | Mlp, x: Tensor, residual: Tensor, invariant: bool) -> Tensor:
     if block.result_norm:
         return normalize(block.result_norm, _project(block.out, x, invariant), residual)
     return _project(block.out, x, invariant, residual=residual)
