@@ -2,11 +2,12 @@
 
 python -m bench.packed                 # Llama-3.1-8B's four layers
 python -m bench.packed --random 40     # other layers, at random M
+python -m bench.packed --gated         # its gated layer, against two F.linear, silu and a product
 """
 
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -93,6 +94,35 @@ def measure(
         yield {"n": n, "k": k, "m": m, "us": us, "floor_us": command.rounded(floors)}
 
 
+def measure_gated(
+    n: int, k: int, batch_sizes: list[int], names: list[str], rounds: int
+) -> Iterator[Row]:
+    dense = torch.randn(n, k, device="cuda", dtype=torch.bfloat16) * k**-0.5
+    weights = {"torch": dense, **{name: SCHEMES[name].pack(dense) for name in names}}
+    copies = {name: _timing.copies_of(weight, 100) for name, weight in weights.items()}
+
+    def call_of(name: str, x: Tensor) -> Callable[[int], Tensor]:
+        def call(index: int) -> Tensor:
+            gate, up = (copies[name][(2 * index + i) % len(copies[name])] for i in range(2))
+            if name == "torch":
+                return F.silu(F.linear(x, gate)) * F.linear(x, up)
+            return torch_ops.gated_linear(x, gate, up, quantize_x=SCHEMES[name].quantize_x)
+
+        return call
+
+    for m in batch_sizes:
+        x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
+        calls = {name: call_of(name, x) for name in weights}
+        for name in names:
+            sums = x[-16:].double() @ copies[name][0].unpack(torch.float64).t()  # type: ignore[attr-defined]
+            exact = F.silu(sums) * sums
+            if not (calls[name](0)[-16:] - exact).norm() < 0.1 * exact.norm():
+                raise SystemExit(f"{name} is wrong at M={m}")
+        count = max(2, min(100, round(1500 / _timing.floor_us(m, n, k))))
+        us = command.rounded(_timing.race(calls, count, rounds))
+        yield {"n": n, "k": k, "m": m, "us": us, "floor_us": {}}
+
+
 def layer_ratios(rows: list[Row]) -> str:
     """F.linear's time over each contender's, both summed over the layers."""
     by_m = {m: [row for row in rows if row["m"] == m] for m in sorted({row["m"] for row in rows})}
@@ -143,16 +173,18 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     parser.add_argument("--m", nargs="+", type=command.positive, default=BATCH_SIZES)
     parser.add_argument("--random", type=command.positive, help="this many layers, without peers")
+    parser.add_argument("--gated", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     arguments = command.start(parser)
-    layers = [(n, k, arguments.m) for n, k in workloads.LLAMA]
+    shapes = [(14336, 4096)] if arguments.gated else workloads.LLAMA
+    layers = [(n, k, arguments.m) for n, k in shapes]
     if arguments.random:
         layers = list(random_layers(arguments.random, arguments.seed))
     rows: list[Row] = []
     for layer in tqdm(layers, unit="layer"):
-        rows += measure(
-            *layer, arguments.formats, arguments.rounds, with_peers=not arguments.random
-        )
+        case = (*layer, arguments.formats, arguments.rounds)
+        has_peers = not arguments.random
+        rows += measure_gated(*case) if arguments.gated else measure(*case, with_peers=has_peers)
         torch.cuda.empty_cache()
     print(ratios_by_band(rows) if arguments.random else layer_ratios(rows))
     command.write_results(arguments.out, rows, f"torch_ops {torch_ops.__version__}")
