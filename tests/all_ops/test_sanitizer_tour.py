@@ -17,7 +17,7 @@ from tests.support.oracle import (
     rounded_once,
     ternary,
 )
-from tests.support.packed import FEW, ROW_CASES, assert_row_exact, exact_weight, exact_x
+from tests.support.packed import BY_NAME, FEW, ROW_CASES, assert_row_exact, exact_weight, exact_x
 from tests.support.sparse_oracle import assert_product_exact, dense, load, popular_pattern
 from torch_ops import _C, cuda, dot, linear, saxpy, scale_, sparse, tuning
 
@@ -198,3 +198,16 @@ def test_the_copying_kernel(width):
     cuda.copy_(whole[:, width:], host[:, -width:])
     cuda.fill_(whole[:, :width], 7)
     assert_equal(whole.cpu(), torch.cat([torch.full((1500, width), 7), host[:, -width:]], 1).byte())
+
+
+@pytest.mark.hopper
+def test_untiling_for_cublaslt():
+    x = exact_x(5, 328, device="cuda")
+    weight, value = exact_weight(BY_NAME["fp8-row"], 48, 328, device="cuda")
+    assert_equal(linear(x, weight, plan="cublaslt", quantize_x=True), rounded_once(x, value))
+
+
+@pytest.mark.parametrize("k", [8, 4104])
+def test_gathering_columns(k):
+    x, order = ternary(3, k), torch.randperm(k, device="cuda", dtype=torch.int32)
+    assert_equal(torch.ops.torch_ops._gather_columns(x, order), x[:, order])
