@@ -10,7 +10,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 from transformers.modeling_utils import load_state_dict
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_ops.nn._checkpoints.formats.layer_format import WIDE_FLOATS, CheckpointError
@@ -51,7 +52,7 @@ class Loader(HfQuantizer):
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
         self._model = model
-        self._headers = _headers_of(kwargs["checkpoint_files"] or ())
+        self._headers = _headers_of(kwargs["checkpoint_files"] or [])
         self._stored_layers: list[StoredLayer] = []
         self._to_pack: set[str] = set()
         self._skeleton: dict[str, Tensor] | None = None

@@ -56,10 +56,10 @@ class Gptq(LayerFormat):
         """Version 1 stores each less 1, and the tools differ in what becomes of a 0."""
         if not self.is_version_1:
             return from_words(words, self.bits, self.n)
-        largest = 2**self.bits - 1
+        largest: int = 2**self.bits - 1
         if self.borrows:  # From its neighbour, since GPTQModel subtracts from whole words.
             return from_words(words + 0xFFFFFFFF // largest, self.bits, self.n)
-        return (from_words(words, self.bits, self.n) + 1) & largest
+        return from_words(words, self.bits, self.n).add(1).bitwise_and(largest)
 
 
 def _version(settings: dict[str, Any]) -> object:
