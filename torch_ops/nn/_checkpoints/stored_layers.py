@@ -43,9 +43,10 @@ class StoredLayer:
 
     def make_room(self) -> None:
         module: Any = self.module
-        del module.weight
-        if "weight" not in self.stored:  # Models' own initialisers expect one.
-            module.register_buffer("weight", torch.empty(0, 0, device="meta"), persistent=False)
+        stand_in = module._parameters.pop("weight").detach()
+        # Models' own initialisers need its shape. As a parameter or buffer it would get memory.
+        if "weight" not in self.stored:
+            module.weight = stand_in
         self._extras = [each for each in self.stored if each != "bias" or module.bias is None]
         for suffix in self._extras:
             room = torch.empty_like(self.stored[suffix])
