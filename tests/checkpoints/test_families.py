@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.checkpoints.test_loading import packed_weights
-from torch_ops import nn
+from torch_ops import nn, pack
 
 transformers = pytest.importorskip("transformers")
 
@@ -59,3 +59,35 @@ def test_a_family_is_packed_while_it_loads_and_loads_back(name, tmp_path):
     model = nn.from_pretrained(tmp_path / "dense", format="int4")
     assert torch.equal(output_of(model), output_of(expected))
     assert_loads_back(model, tmp_path / "packed")
+
+
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "NomicBertModel"])
+def test_stock_transformers_reads_a_family_whose_tensors_it_reshapes(name, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = tiny(name)
+    nn.pack(model, "int8", progress=False)
+    model.save_pretrained(tmp_path)
+    stock, info = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    assert (output_of(stock) - output_of(model)).norm() < 0.02 * output_of(model).norm()
+
+
+def test_an_unpacked_model_is_saved_under_its_original_names_again(tmp_path):
+    model = tiny("MixtralForCausalLM")
+    nn.pack(model, "int8", progress=False)
+    model.save_pretrained(tmp_path)
+    nn.unpack(model, progress=False)
+    model.save_pretrained(tmp_path)
+    assert b"experts.1.w1.weight" in (tmp_path / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "BartForConditionalGeneration"])
+def test_a_quantised_head_leaves_the_other_ties_loadable(name, tmp_path):
+    model = tiny(name)
+    nn.pack(model, "int8", progress=False)
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(pack(head.weight.detach(), "int8"), requires_grad=False)
+    model.save_pretrained(tmp_path / "tied")
+    loaded = nn.from_pretrained(tmp_path / "tied")
+    loaded.save_pretrained(tmp_path / "untied")
+    assert torch.equal(output_of(nn.from_pretrained(tmp_path / "untied")), output_of(loaded))

@@ -123,3 +123,18 @@ def test_what_compressed_tensors_cannot_hold_is_refused_before_anything_is_writt
     with pytest.raises(ValueError, match=r"c_attn\.weight is a Conv1D's"):
         model.save_pretrained(tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_model_that_shares_the_config_is_still_saved_as_dense(dense_checkpoint, tmp_path):
+    model = packed_model(dense_checkpoint, "int4", {})
+    other = type(model)(model.config)
+    model.save_pretrained(tmp_path / "packed")
+    other.save_pretrained(tmp_path / "dense")
+    assert "quantization_config" not in (tmp_path / "dense" / "config.json").read_text()
+    assert model.config is model.model.layers[0].self_attn.config
+
+
+def test_a_dense_model_saves_the_state_dict_that_it_is_given(dense_checkpoint, tmp_path):
+    model = nn.from_pretrained(dense_checkpoint)
+    model.save_pretrained(tmp_path, state_dict={k: v * 0 for k, v in model.state_dict().items()})
+    assert not nn.from_pretrained(tmp_path).lm_head.weight.any()

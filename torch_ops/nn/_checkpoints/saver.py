@@ -1,10 +1,13 @@
 """Tells `save_pretrained` what to write for a packed model."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -19,7 +22,8 @@ class Saver(HfQuantizer):
 
     def __init__(self) -> None:
         super().__init__(QuantizationConfigMixin("torch_ops"))  # type: ignore[arg-type]
-        self.has_changed_config = False
+        self.has_changed_model = False
+        self.conversions: list[Any] | None = None  # The model's own, while it is changed.
 
     def is_serializable(self) -> bool:
         return True
@@ -29,18 +33,50 @@ class Saver(HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # Only the adapters are written.
         tensors, groups = _plain_state(model)
-        self.restore_config(model)
+        _copy_what_is_no_longer_tied(model, tensors)
+        self.restore(model)
         if groups:
             layers = [n for n, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
             dense_layers = [name for name in layers if name not in groups]
+            _stop_sharing_config(model)
             model.config.quantization_config = writer.settings(groups, dense_layers)
-            self.has_changed_config = True
+            self.conversions = getattr(model, "_weight_conversions", None)
+            self.has_changed_model = True
+            if _reshapes_when_saved(model):
+                # transformers would merge and split codes as if they were weights. Beside integer
+                # layers, it also leaves dense experts random if they are stored one by one.
+                model._weight_conversions = []
         return tensors, {}
 
-    def restore_config(self, model: Any) -> None:
-        if self.has_changed_config:
+    def restore(self, model: Any) -> None:
+        if self.has_changed_model:
+            _stop_sharing_config(model)
             vars(model.config).pop("quantization_config", None)
-            self.has_changed_config = False
+            model._weight_conversions = self.conversions
+            self.has_changed_model = False
+
+
+def _stop_sharing_config(model: Any) -> None:
+    """Another model may have been built from the same one, and would be saved with our changes."""
+    shared = model.config
+    own = copy.copy(shared)
+    for module in model.modules():
+        if vars(module).get("config") is shared:
+            module.config = own
+
+
+def _reshapes_when_saved(model: Any) -> bool:
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:  # It was not loaded from files.
+        conversions = get_model_conversion_mapping(model)
+    return any(isinstance(each, WeightConverter) for each in conversions)
+
+
+def _copy_what_is_no_longer_tied(model: Any, tensors: dict[str, Tensor]) -> None:
+    """A quantised head turns off all of the config's ties, so the others need their own tensors."""
+    tied_by_config = model.get_expanded_tied_weights_keys(all_submodels=True)
+    for key in (model.all_tied_weights_keys.keys() - tied_by_config.keys()) & tensors.keys():
+        tensors[key] = tensors[key].clone()
 
 
 def _plain_state(model: Module) -> tuple[dict[str, Tensor], dict[str, writer.Group]]:

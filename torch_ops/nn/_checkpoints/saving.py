@@ -6,12 +6,16 @@ from typing import Any
 
 from torch.nn import Module
 
+from torch_ops.packing import PackedWeight
+
 
 def enable_saving(module: Module) -> None:
     for model in _transformers_models(module):
         from torch_ops.nn._checkpoints.saver import Saver
 
-        if getattr(model, "hf_quantizer", None) is None:
+        # With any quantizer, save_pretrained ignores its state_dict argument.
+        is_packed = any(isinstance(each, PackedWeight) for each in model.parameters())
+        if is_packed and getattr(model, "hf_quantizer", None) is None:
             model.hf_quantizer = Saver()
 
 
@@ -20,7 +24,7 @@ def disable_saving(module: Module) -> None:
         from torch_ops.nn._checkpoints.saver import Saver
 
         if isinstance(saver := vars(model).get("hf_quantizer"), Saver):
-            saver.restore_config(model)
+            saver.restore(model)
             del model.hf_quantizer
 
 
