@@ -91,3 +91,16 @@ def test_a_quantised_head_leaves_the_other_ties_loadable(name, tmp_path):
     loaded = nn.from_pretrained(tmp_path / "tied")
     loaded.save_pretrained(tmp_path / "untied")
     assert torch.equal(output_of(nn.from_pretrained(tmp_path / "untied")), output_of(loaded))
+
+
+def test_a_layer_that_would_overflow_float16_stays_in_float32(tmp_path, monkeypatch):
+    dense = tiny("T5ForConditionalGeneration", torch.float32)
+    dense.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e5
+    dense.save_pretrained(tmp_path / "dense")
+    # Packing afterwards would need room for all such layers in float32.
+    monkeypatch.setattr("torch_ops.nn._pack._pack_shared_weight", None)
+    model = nn.from_pretrained(tmp_path / "dense", format="int8", dtype=torch.float16)
+    for name, weight in packed_weights(model).items():
+        assert weight.dtype == (torch.float32 if name.endswith(".wo") else torch.float16)
+    assert (output_of(model) - output_of(dense)).norm() < 0.05 * output_of(dense).norm()
+    assert_loads_back(model, tmp_path / "packed")

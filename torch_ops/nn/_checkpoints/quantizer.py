@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import ConversionOps, build_glob_alternation
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -52,6 +52,7 @@ class Loader(HfQuantizer):
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
         self._model = model
+        _widen_what_stays_float32(model, dtype)
         self._headers = _headers_of(kwargs["checkpoint_files"] or [])
         self._stored_layers: list[StoredLayer] = []
         self._to_pack: set[str] = set()
@@ -98,15 +99,13 @@ class Loader(HfQuantizer):
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         """With a quantizer, transformers takes any shape and keeps some stored dtypes."""
         assert self._skeleton is not None
-        kept_dtypes = getattr(model, "_keep_in_fp32_modules", None)
         for key, tensor in model.state_dict(keep_vars=True).items():
             expected = self._skeleton[key]
             if tensor.shape != expected.shape:
                 raise CheckpointError(
                     f"expected {key} of shape {[*expected.shape]}, got {[*tensor.shape]}"
                 )
-            is_kept = tensor.dtype == torch.float32 and kept_dtypes
-            if tensor.dtype != expected.dtype and expected.dtype in WIDE_FLOATS and not is_kept:
+            if tensor.dtype != expected.dtype and expected.dtype in WIDE_FLOATS:
                 tensor.data = tensor.data.to(expected.dtype)
         return model
 
@@ -155,6 +154,15 @@ def _headers_of(files: list[str]) -> dict[str, Tensor]:
         except (SafetensorError, RuntimeError, EOFError, OSError) as error:
             raise CheckpointError(f"{file} is truncated or damaged: {error}") from None
     return headers
+
+
+def _widen_what_stays_float32(model: Any, dtype: torch.dtype) -> None:
+    """transformers does so only for tensors that it reads as they are, under their stored names."""
+    if plan := model._get_dtype_plan(dtype):
+        pattern, _, _ = build_glob_alternation([*plan])
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and pattern.search(key):
+                tensor.data = tensor.data.float()
 
 
 def _check_are_not_codes(headers: dict[str, Tensor]) -> None:
