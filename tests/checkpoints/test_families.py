@@ -104,3 +104,11 @@ def test_a_layer_that_would_overflow_float16_stays_in_float32(tmp_path, monkeypa
         assert weight.dtype == (torch.float32 if name.endswith(".wo") else torch.float16)
     assert (output_of(model) - output_of(dense)).norm() < 0.05 * output_of(dense).norm()
     assert_loads_back(model, tmp_path / "packed")
+
+
+@pytest.mark.filterwarnings("ignore:save_pretrained. a weight has a short last group")
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4"])
+def test_odd_sizes_load_back(format, tmp_path):
+    model = tiny("Phi3ForCausalLM", intermediate_size=331)
+    nn.pack(model, format, progress=False)
+    assert_loads_back(model, tmp_path)

@@ -20,6 +20,7 @@ from torch_ops.nn._checkpoints.formats.layer_format import (
 )
 from torch_ops.nn._checkpoints.formats.words import count_words, from_words
 from torch_ops.packing import PackedWeight
+from torch_ops.packing._codes import split_nibbles
 from torch_ops.packing._scheme import WHOLE, Scheme
 
 IN_WORDS, IN_NIBBLES = "pack-quantized", "mxfp4-pack-quantized"
@@ -83,7 +84,7 @@ class CompressedTensors(LayerFormat):
             raise ValueError(f"expected a weight_shape of {[self.n, self.k]}, got {shape.tolist()}")
         zero_points = tensors.get("weight_zero_point")
         if self.storage == IN_NIBBLES:
-            codes = tensors["weight_packed"].view(torch.float4_e2m1fn_x2)
+            codes = split_nibbles(tensors["weight_packed"])[:, : self.k]
         elif self.storage == IN_WORDS:
             codes = from_words(tensors["weight_packed"], self.bits, self.k)
             if zero_points is not None and zero_points.dtype in WORDS:
