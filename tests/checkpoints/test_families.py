@@ -112,3 +112,10 @@ def test_odd_sizes_load_back(format, tmp_path):
     model = tiny("Phi3ForCausalLM", intermediate_size=331)
     nn.pack(model, format, progress=False)
     assert_loads_back(model, tmp_path)
+
+
+def test_an_encoder_decoder_whose_class_was_renamed_is_loaded(tmp_path):
+    model = tiny("T5ForConditionalGeneration")
+    model.save_pretrained(tmp_path)
+    loaded = nn.from_pretrained(tmp_path, architectures=["T5WithLMHeadModel"])
+    assert isinstance(loaded, type(model))

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -226,3 +227,16 @@ def test_gptq_overrides_apply_to_the_layers_that_they_match(tmp_path):
     for layer, weight in packed_weights(nn.from_pretrained(tmp_path)).items():
         name = "gptq-int8" if "mlp" in layer else "gptq"
         assert_values(name, layer, weight.unpack(torch.float32))
+
+
+def test_llm_compressors_old_name_for_the_settings_is_read(tmp_path):
+    folder = shutil.copytree(checkpoint("ct-int4"), tmp_path / "model")
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"quantization_config"', '"compression_config"'))
+    expected = logits_of(nn.from_pretrained(checkpoint("ct-int4")))
+    assert torch.equal(logits_of(nn.from_pretrained(folder)), expected)
+
+
+def test_a_format_that_packs_nothing_warns(dense_checkpoint):
+    with pytest.warns(UserWarning, match="no layer was packed.*skip names it"):
+        nn.from_pretrained(dense_checkpoint, format="int4", skip="layers")

@@ -137,8 +137,24 @@ def test_another_scheme(name, edit, message, tmp_path):
     assert_refused(edited(name, tmp_path, settings=edit), message)
 
 
-def test_codes_without_their_config(tmp_path):
-    assert_refused(edited("fp8-block", tmp_path, settings=dict.clear), "quantization_config")
+@pytest.mark.parametrize("name", ["fp8-block", "ct-int4", "gptq"])
+def test_codes_without_their_config(name, tmp_path):
+    assert_refused(edited(name, tmp_path, settings=dict.clear), "has no quantization_config")
+
+
+def test_a_missing_file(tmp_path):
+    folder = shutil.copytree(checkpoint("ct-mixed"), tmp_path / "model")
+    file = sorted(folder.glob("*.safetensors"))[1]
+    file.unlink()
+    assert_refused(folder, f"lacks the file {file}")
+
+
+def test_an_adapter_which_would_hide_a_missing_tensor(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = nn.from_pretrained(checkpoint("awq"))
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    assert_refused(tmp_path, "call its load_adapter")
+    assert_refused(edited("awq", tmp_path, lambda t: t.pop("lm_head.weight")), "load_adapter")
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 100, -1])

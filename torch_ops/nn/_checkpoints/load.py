@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -74,7 +75,10 @@ def from_pretrained(
     except CheckpointError as error:
         raise CheckpointError(f"nn.from_pretrained: {name_or_path}: {error}") from None
     if format is not None:  # It accelerates, and packs the weights that layers share.
-        pack(model, **packing, **flags, progress=False)  # type: ignore[arg-type]
+        report = pack(model, **packing, **flags, progress=False)  # type: ignore[arg-type]
+        if not report.packed:
+            reasons = "".join(f" {name}: {why}." for name, why in [*report.not_packed.items()][:1])
+            warnings.warn(f"nn.from_pretrained: no layer was packed.{reasons}", stacklevel=2)
     else:
         if quantize_x:
             _quantize_inputs(model)
@@ -92,6 +96,7 @@ def _load(
 ) -> tuple[Any, dict[str, Any]]:
     from torch_ops.nn._checkpoints.quantizer import Abort, Request
 
+    _check_has_no_adapter(name_or_path, kwargs)
     config = _config_of(name_or_path, kwargs)
     stored = _take_quantization_config(config)
     if stored and packing:
@@ -124,6 +129,19 @@ def _load(
     return model, loading_info
 
 
+def _check_has_no_adapter(name_or_path: str | os.PathLike[str], kwargs: dict[str, Any]) -> None:
+    """transformers would load it too, and then no longer tell us what the model itself lacks."""
+    from transformers.utils.import_utils import is_peft_available
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    where = {k: v for k, v in kwargs.items() if k in _HUB_ARGUMENTS and k != "trust_remote_code"}
+    if is_peft_available() and find_adapter_config_file(os.fspath(name_or_path), **where):
+        raise CheckpointError(
+            "it has an adapter_config.json. Load the base model from a place without one, and "
+            "then call its load_adapter"
+        )
+
+
 def _config_of(name_or_path: str | os.PathLike[str], kwargs: dict[str, Any]) -> Any:
     """Takes out of `kwargs` what the config has a field for, as transformers does."""
     from transformers import AutoConfig, PreTrainedConfig
@@ -143,7 +161,8 @@ def _config_of(name_or_path: str | os.PathLike[str], kwargs: dict[str, Any]) -> 
 
 def _take_quantization_config(config: Any) -> dict[str, Any] | None:
     holders = (config, config.get_text_config(decoder=True))
-    found = [vars(each).pop("quantization_config", None) for each in holders]
+    keys = ("quantization_config", "compression_config")  # The second is llm-compressor's old one.
+    found = [vars(each).pop(key, None) for key in keys for each in holders]
     stored = next(filter(None, found), None)
     return stored if stored is None or isinstance(stored, dict) else stored.to_dict()
 
@@ -154,7 +173,8 @@ def _class_of(config: Any, kwargs: dict[str, Any]) -> Any:
     name = next(iter(config.architectures or ()), "")
     is_remote = kwargs.get("trust_remote_code") and hasattr(config, "auto_map")
     own = None if is_remote else getattr(transformers, name, None)
-    return own or transformers.AutoModelForCausalLM
+    is_seq2seq = config.is_encoder_decoder and not is_remote
+    return own or getattr(transformers, f"AutoModelFor{'Seq2Seq' if is_seq2seq else 'Causal'}LM")
 
 
 def _quantize_inputs(model: Any) -> None:

@@ -56,12 +56,9 @@ class Loader(HfQuantizer):
         self._headers = _headers_of(kwargs["checkpoint_files"] or [])
         self._stored_layers: list[StoredLayer] = []
         self._to_pack: set[str] = set()
-        self._skeleton: dict[str, Tensor] | None = None
 
     def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
         """Only now is it known which of the model's tensors a stored name stands for."""
-        if self._skeleton is not None:  # An adapter is being loaded.
-            return weight_conversions
         model, request = self._model, self.quantization_config
         if request.stored:
             layers = find_stored_layers(model, self._headers, weight_conversions, request.stored)
@@ -98,7 +95,6 @@ class Loader(HfQuantizer):
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
         """With a quantizer, transformers takes any shape and keeps some stored dtypes."""
-        assert self._skeleton is not None
         for key, tensor in model.state_dict(keep_vars=True).items():
             expected = self._skeleton[key]
             if tensor.shape != expected.shape:
@@ -151,6 +147,8 @@ def _headers_of(files: list[str]) -> dict[str, Tensor]:
     for file in files:
         try:
             headers |= load_state_dict(file, map_location="meta")
+        except FileNotFoundError:
+            raise CheckpointError(f"the checkpoint lacks the file {file}") from None
         except (SafetensorError, RuntimeError, EOFError, OSError) as error:
             raise CheckpointError(f"{file} is truncated or damaged: {error}") from None
     return headers
@@ -168,7 +166,7 @@ def _widen_what_stays_float32(model: Any, dtype: torch.dtype) -> None:
 def _check_are_not_codes(headers: dict[str, Tensor]) -> None:
     """transformers would cast them, and drop their scales."""
     for key, tensor in headers.items():
-        if key.endswith("weight") and tensor.dtype not in WIDE_FLOATS:
+        if key.endswith(("weight", "weight_packed")) and tensor.dtype not in WIDE_FLOATS:
             raise CheckpointError(
                 f"{key} is in {tensor.dtype}, but the config has no quantization_config"
             )

@@ -140,6 +140,7 @@ def find_stored_layers(
             if is_dropped or is_misread:
                 raise CheckpointError(
                     f"{stored_name}.{suffix} is quantised, but is no part of a plain linear layer"
+                    + (": transformers merges or splits it" if is_converted else "")
                 )
     return layers
 
