@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+from pathlib import Path
 
 import torch
 
@@ -16,6 +17,13 @@ SETTINGS = {
     "gptq-zeros": {"format": "auto_gptq", "group_size": 64, **_ZEROS},
     "gptq-int8": {"format": "auto_gptq", "scheme": "W8A16"},
     "fp8-block": {"format": "fp8", "scheme": "FP8_BLOCK", "dtype": torch.bfloat16},
+    "auto-round": {
+        "format": "auto_round",
+        "scheme": "W4A16",
+        "layer_config": {"o_proj": {"bits": 8}, "model.layers.1.mlp.up_proj": {"group_size": 32}},
+    },
+    "auto-round-zeros": {"format": "auto_round:gptqmodel", **_ZEROS},
+    "auto-round-awq": {"format": "auto_round:auto_awq", **_ZEROS},
 }
 
 
@@ -26,11 +34,16 @@ def write(folder, format, dtype=torch.float16, one_signed_rows=False, **settings
     gc.freeze()  # The tool collects garbage many times, which would take most of its time.
     model = random_model(dtype, one_signed_rows=one_signed_rows)
     # Plain rounding to nearest, which needs no data set. With amp, it casts all to bfloat16.
+    amp = format.startswith("auto_round")  # Without it, its own format is written in float32.
     tool = AutoRound(
-        model, _tokenizer(), iters=0, disable_opt_rtn=True, amp=False, device_map="cpu", **settings
+        model, _tokenizer(), iters=0, disable_opt_rtn=True, amp=amp, device_map="cpu", **settings
     )
-    tool.quantize()
-    tool.save_quantized(str(folder), format=format)
+    if format == "auto_round:auto_awq":  # It can pack this one only while it quantises.
+        _, written = tool.quantize_and_save(f"{folder}-parent", format=format)
+        Path(written).rename(folder)
+    else:
+        tool.quantize()
+        tool.save_quantized(str(folder), format=format)
 
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     modules = {}
@@ -38,9 +51,10 @@ def write(folder, format, dtype=torch.float16, one_signed_rows=False, **settings
         for key, tensor in load_file(file).items():
             module, _, leaf = key.rpartition(".")
             modules.setdefault(module, {})[leaf] = tensor
-    read = {"awq": _read_awq, "gptq": _read_gptq, "fp8": _read_fp8}[config["quant_method"]]
+    readers = {"awq": _read_awq, "gptq": _read_gptq, "fp8": _read_fp8}
+    readers["auto-round"] = _read_awq if "awq" in format else _read_gptq
     return {
-        name: read(config, **tensors)
+        name: readers[config["quant_method"]](config | tool.layer_config.get(name, {}), **tensors)
         for name, tensors in modules.items()
         if tensors.keys() & {"qweight", "weight_scale_inv"}
     }
@@ -60,13 +74,14 @@ def _read_awq(config, qweight, qzeros, scales):
     return dequantize_gemm(qweight, qzeros, scales.float(), config["bits"], config["group_size"]).T
 
 
-def _read_gptq(config, g_idx, **tensors):
-    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+def _read_gptq(config, g_idx=None, **tensors):
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
-    k, n = len(g_idx), tensors["scales"].shape[1]
+    reader = qlinear_torch if "gptqmodel" in config.get("packing_format", "") else qlinear_torch_zp
+    k, n = len(tensors["qweight"]) * 32 // config["bits"], tensors["scales"].shape[1]
     # Given g_idx, this reader fails where N > K. The groups are in order, so it needs none.
-    assert torch.equal(g_idx, torch.arange(k) // config["group_size"])
-    layer = QuantLinear(config["bits"], config["group_size"], k, n, bias=False)
+    assert g_idx is None or torch.equal(g_idx, torch.arange(k) // config["group_size"])
+    layer = reader.QuantLinear(config["bits"], config["group_size"], k, n, bias=False)
     layer.load_state_dict(tensors)
     # It dequantises only inside forward. A product with the identity is exact.
     return layer.float()(torch.eye(k)).T

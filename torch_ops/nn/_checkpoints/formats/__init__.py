@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch_ops.nn._checkpoints.formats.auto_round import auto_round_format
 from torch_ops.nn._checkpoints.formats.awq import Awq
 from torch_ops.nn._checkpoints.formats.compressed_tensors import CompressedTensors
 from torch_ops.nn._checkpoints.formats.float8 import Float8
@@ -18,7 +19,10 @@ _BY_METHOD: dict[str, type[LayerFormat]] = {
 
 def format_of(settings: dict[str, Any]) -> type[LayerFormat]:
     """For a checkpoint's `quantization_config`. Raises if that asks for what we cannot run."""
-    require_one_of("quant_method", settings.get("quant_method"), *_BY_METHOD)
-    format = _BY_METHOD[settings["quant_method"]]
+    method = settings.get("quant_method", "")
+    require_one_of("quant_method", method, *_BY_METHOD, "auto-round")
+    for key in ("rotation_config", "spinquant_config"):  # auto-round's, in whichever format.
+        require_one_of(key, settings.get(key) or None, None)
+    format = auto_round_format(settings) if method == "auto-round" else _BY_METHOD[method]
     format.check(settings)
     return format
