@@ -115,12 +115,16 @@ def _load(
         kwargs["quantization_config"] = request
     else:
         config.quantization_config = vars(request)
+    kwargs["ignore_mismatched_sizes"] = True  # Its own error would not name the tensor.
     try:
         model, loading_info = (model_class or _class_of(config, kwargs)).from_pretrained(
             name_or_path, config=config, output_loading_info=True, **kwargs
         )
     except Abort as abort:
         raise abort.args[0] from None
+    if mismatched := loading_info["mismatched_keys"]:
+        key, got, expected = min(mismatched)
+        raise CheckpointError(f"expected {key} of shape {[*expected]}, got {[*got]}")
     if missing := sorted(loading_info["missing_keys"]):
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise CheckpointError(f"the checkpoint lacks {missing[0]}{more}")

@@ -57,7 +57,7 @@ class Loader(HfQuantizer):
         self._stored_layers: list[StoredLayer] = []
         self._to_pack: set[str] = set()
 
-    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """Only now is it known which of the model's tensors a stored name stands for."""
         model, request = self._model, self.quantization_config
         if request.stored:
@@ -94,7 +94,7 @@ class Loader(HfQuantizer):
         return _Pack(self._to_pack, self.quantization_config.packing)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
-        """With a quantizer, transformers takes any shape and keeps some stored dtypes."""
+        """With a quantizer, transformers keeps some stored dtypes, and 5.17 takes any shape."""
         for key, tensor in model.state_dict(keep_vars=True).items():
             expected = self._skeleton[key]
             if tensor.shape != expected.shape:
