@@ -30,6 +30,7 @@ OTHER_SHAPES = [
     (2560, 2560), (3072, 768), (3584, 18944), (4096, 1024), (4608, 3584), (5120, 5120),
     (8192, 8192), (9216, 2304), (12288, 4096), (17920, 1536), (22016, 4096), (49152, 2048),
 ]  # fmt: skip
+LLAMA_GATED = (14336, 4096)
 M_BAND_EDGES = [0, 8, 32, 64, 100, 150, 200, 256, 600, 1500, 5000]
 PACKED_M_BAND_EDGES = [0, 8, 16, 32, 64, 128, 256, 600, 3000]
 
@@ -74,8 +75,10 @@ def packed_race(
             x, *weights[i * each : (i + 1) * each], plan=plan, quantize_x=quantize_x
         )
 
-    chain = min(len(weights) // each, max(2, round(500 / each / floor_us(m, n, k))))
-    us = _timing.race({plan: call_with(plan) for plan in plans}, chain, 3, _timing.l2_flusher())
+    # How blocks crowd on the SMs shows only once a chain has settled.
+    chain = min(len(weights) // each, 24 if m <= 256 else 2)
+    flush = None if chain * each * weights[0].nbytes > 200e6 else _timing.l2_flusher()
+    us = _timing.race({plan: call_with(plan) for plan in plans}, chain, 3, flush)
     format = astuple(WeightFormat.of(weights[0]))  # type: ignore[arg-type]
     options = {"format": format, "gated": gated, "quantize_x": quantize_x}
     return {"m": m, "n": n, "k": k, **options, "us": us}
@@ -83,11 +86,11 @@ def packed_race(
 
 def packed_races(count: int, draw: random.Random) -> Iterator[dict[str, Any]]:
     """Llama's layers meet every format, and the others a few. Wide layers may be gated."""
-    for n, k in tqdm([*workloads.LLAMA, *OTHER_SHAPES], unit="layer"):
+    for n, k in tqdm([*workloads.LLAMA, LLAMA_GATED, *OTHER_SHAPES], unit="layer"):
         dense = torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
-        is_llama = (n, k) in workloads.LLAMA
+        is_llama = (n, k) in (*workloads.LLAMA, LLAMA_GATED)
         for scheme in draw.sample([*SCHEMES.values()], len(SCHEMES) if is_llama else 3):
-            gated = not is_llama and n >= 2 * k and draw.random() < 0.5
+            gated = (n, k) == LLAMA_GATED if is_llama else n >= 2 * k and draw.random() < 0.5
             weights = _timing.copies_of(scheme.pack(dense), 24)
             for low, high in itertools.pairwise(PACKED_M_BAND_EDGES):
                 m = draw.randint(low + 1, high)
