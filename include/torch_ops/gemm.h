@@ -72,8 +72,8 @@ void use_tuned_plans(std::vector<TunedPlan> plans);
 // Writes a part of a packed weight as a dense matrix, on any GPU.
 void launch_unpack(const packed::Unpacking& job, cudaStream_t stream);
 
-// out[row, column] = x[row, order[column]], for contiguous 16-bit matrices. All three are aligned to
-// 16 bytes. An index that is out of range stands for the last column.
+// out[row, column] = x[row, order[column]], for contiguous 16-bit matrices. All three are aligned
+// to 16 bytes. An index that is out of range stands for the last column.
 struct ColumnGather {
   std::int64_t rows;
   int columns;

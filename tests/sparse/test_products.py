@@ -296,3 +296,22 @@ def test_more_than_2_to_the_31_entries_and_elements():
     a = CsrMatrix.from_scipy(last_row, dtype=x.dtype, device="cuda")
     assert_equal(a @ x, 3 * x[-1:])
     assert_equal((a.T @ x[-1:])[-2:], 3 * x[-2:])
+
+
+@pytest.mark.parametrize("width", [1, 21])
+def test_the_cpus_bits_do_not_depend_on_its_threads(width):
+    rng = np.random.default_rng(0)
+    lengths = rng.choice([0, 1, 7, SHORT_ROW + 1, TILE - 1, 3 * TILE], 400)
+    starts = np.append(0, lengths.cumsum())
+    columns = rng.integers(70_000, size=starts[-1])
+    a = scipy.sparse.csr_array((rng.normal(size=starts[-1]), columns, starts), (400, 70_000))
+    matrix, x = CsrMatrix.from_scipy(a), torch.randn(70_000, width, dtype=torch.float64)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 2, 5):
+            torch.set_num_threads(count)
+            results.append(spmm(matrix, x))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(results[0], torch.from_numpy(a @ x.numpy()))
+    assert all(torch.equal(each, results[0]) for each in results)

@@ -58,11 +58,12 @@ class Float8Launcher final : public GroupLauncher {
       const std::int64_t offset_bytes = row * size_bytes(problem.dtype);
       launch_untile(weight + row * row_bytes_, rows / packed::kStripRows, weight_.k_tiles(),
                     workspace, stream);
-      const LinearPointers slice{
-          .x = x + x_.codes_offset,
-          .weight = workspace,
-          .bias = problem.has_bias() ? static_cast<const char*>(layer.bias) + offset_bytes : nullptr,
-          .out = static_cast<char*>(layer.out) + offset_bytes};
+      const LinearPointers slice{.x = x + x_.codes_offset,
+                                 .weight = workspace,
+                                 .bias = problem.has_bias()
+                                             ? static_cast<const char*>(layer.bias) + offset_bytes
+                                             : nullptr,
+                                 .out = static_cast<char*>(layer.out) + offset_bytes};
       matmuls_.at(rows)
           .with_row_scales(factors + row, reinterpret_cast<const float*>(x))
           .launch(slice, scratch, stream);

@@ -1,59 +1,81 @@
-// The sparse operators on the CPU: the same results, with no claim to speed.
+// The sparse operators on the CPU.
+#include <ATen/Dispatch.h>
+#include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 
+#include "ops/binding/parallel.h"
 #include "ops/sparse/call.h"
+#include "torch_ops/core/sparse/row_products.h"
 
 namespace torch_ops::ops::sparse {
 namespace {
 
-// Calls visit(first entry, rows, columns) for runs of entries short enough to gather a row for
-// each.
-template <class Visit>
-void for_each_run(const Tensor& pattern, const sparse::Shape& shape, std::int64_t width,
-                  Visit visit) {
-  const auto [rows, columns] = decode_pattern(pattern, shape.rows, shape.columns, shape.entries);
-  const std::int64_t length = ceil_div(1 << 20, std::max<std::int64_t>(width, 1));
-  for (std::int64_t first = 0; first < shape.entries; first += length) {
-    visit(first, rows.slice(0, first, first + length), columns.slice(0, first, first + length));
-  }
+// A task should outlast the waking of a thread.
+constexpr std::int64_t kLeastTaskTiles = 8;
+
+Tensor contiguous_as(const Tensor& tensor, at::ScalarType dtype) {
+  const bool is_plain = tensor.scalar_type() == dtype && !tensor.is_conj() && !tensor.is_neg();
+  return is_plain ? tensor.contiguous()
+                  : tensor.to(dtype).resolve_conj().resolve_neg().contiguous();
 }
 
-// In double precision, since a row's terms are added one after another.
-Tensor unrounded_product(const SparseCall& call) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+// op(A) @ x. Unless `is_final`, it stays in the double precision in which long rows add up.
+Tensor sums_of(const SparseCall& call, bool is_final) {
   const SparseOperand a = call.operand();
-  const Tensor x = as_columns(call.x);
-  const Tensor values = as_columns(call.conjugate ? a.values.conj() : a.values);
+  const Pattern pattern = view_pattern(call.name(), a.pattern, a.shape);
+  const at::ScalarType dtype = at::toOpMathType(call.x.scalar_type());
+  const Tensor x = contiguous_as(call.x, dtype);
+  const Tensor values = contiguous_as(call.conjugate ? a.values.conj() : a.values, dtype);
+  const std::int64_t width = call.is_vector ? 1 : x.size(1);
+  at::DimVector shape(x.sizes());
+  shape.front() = a.shape.rows;
   const at::ScalarType wide = x.is_complex() ? at::kComplexDouble : at::kDouble;
-  const Tensor sums = at::zeros({a.shape.rows, x.size(1)}, x.options().dtype(wide));
-  for_each_run(a.pattern, a.shape, x.size(1),
-               [&](std::int64_t first, const Tensor& rows, const Tensor& columns) {
-                 const Tensor terms = x.index_select(0, columns).to(wide);
-                 sums.index_add_(0, rows, terms.mul_(values.narrow(0, first, rows.size(0))));
-               });
-  return call.scaled_and_added(call.is_vector ? sums.squeeze(1) : sums);
+  Tensor sums = at::empty(shape, x.options().dtype(is_final ? dtype : wide));
+  AT_DISPATCH_FLOATING_AND_COMPLEX_TYPES(dtype, "spmm", [&] {
+    using Sum = std::conditional_t<c10::is_complex<scalar_t>::value, c10::complex<double>, double>;
+    const RowProducts<scalar_t, Sum> products{
+        .pattern = pattern,
+        .values = values.const_data_ptr<scalar_t>(),
+        .x = x.const_data_ptr<scalar_t>(),
+        .width = width,
+        .rounded = is_final ? sums.mutable_data_ptr<scalar_t>() : nullptr,
+        .unrounded = is_final ? nullptr : sums.mutable_data_ptr<Sum>()};
+    for_each_range_in_parallel(
+        a.shape.tiles(), kLeastTaskTiles / std::max<std::int64_t>(width, 1),
+        [&](std::int64_t begin, std::int64_t end) { products.write(begin, end); });
+  });
+  return sums;
+}
+
+// In x's dtype, or still to be rounded to that.
+Tensor product_of(const SparseCall& call) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  return call.scaled_and_added(sums_of(call, call.alpha.equal(1) && !call.reads_y()));
 }
 
 Tensor product_cpu(const SparseCall& call) {
-  const at::SymDimVector shape = call.check();
-  return at::empty_symint(shape, call.x.options()).copy_(unrounded_product(call));
+  call.check();
+  return product_of(call).to(call.x.scalar_type());
 }
 
 void product_out_cpu(const SparseCall& call, const Tensor& out) {
   call.check(&out);
-  out.copy_(unrounded_product(call));
+  out.copy_(product_of(call));
 }
 
 Tensor sampled_cpu(const SampledCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Tensor out = call.empty_result();
-  for_each_run(call.pattern, call.shape(), call.left.size(1),
-               [&](std::int64_t first, const Tensor& rows, const Tensor& columns) {
-                 const Tensor terms = call.left.index_select(0, rows).to(out.scalar_type());
-                 out.narrow(0, first, rows.size(0))
-                     .copy_(terms.mul_(call.right.index_select(0, columns)).sum(1));
-               });
+  const sparse::Shape shape = call.shape();
+  const auto [rows, columns] =
+      decode_pattern(call.pattern, shape.rows, shape.columns, shape.entries);
+  // Few enough entries at a time to gather a row for each.
+  const std::int64_t run = ceil_div(1 << 20, std::max<std::int64_t>(call.left.size(1), 1));
+  for (std::int64_t first = 0; first < shape.entries; first += run) {
+    const auto part = [&](const Tensor& whole) { return whole.slice(0, first, first + run); };
+    const Tensor terms = call.left.index_select(0, part(rows)).to(out.scalar_type());
+    part(out).copy_(terms.mul_(call.right.index_select(0, part(columns))).sum(1));
+  }
   return out;
 }
 

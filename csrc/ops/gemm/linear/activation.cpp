@@ -1,7 +1,6 @@
 #include "ops/gemm/linear/activation.h"
 
 #include <ATen/Dispatch.h>
-#include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/gelu.h>
@@ -9,6 +8,8 @@
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 #include <ATen/ops/threshold_backward.h>
+
+#include "ops/binding/parallel.h"
 
 namespace torch_ops::ops::linear {
 namespace {
@@ -18,7 +19,7 @@ namespace {
 template <class Real>
 void activate_each(Activation activation, const Tensor& sums) {
   Real* data = sums.mutable_data_ptr<Real>();
-  at::parallel_for(0, sums.numel(), 4096, [&](std::int64_t begin, std::int64_t end) {
+  for_each_range_in_parallel(sums.numel(), 4096, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) data[i] = activate(activation, data[i]);
   });
 }

@@ -1,7 +1,6 @@
 // The linear operators on the CPU: the same results, with no claim to speed.
 #include <ATen/Dispatch.h>
 #include <ATen/OpMathType.h>
-#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
 #include <torch/library.h>
@@ -9,6 +8,7 @@
 #include <array>
 #include <numeric>
 
+#include "ops/binding/parallel.h"
 #include "ops/gemm/linear/activation.h"
 #include "ops/gemm/linear/call.h"
 
@@ -36,7 +36,7 @@ Tensor batch_invariant_product(const Tensor& x, const Tensor& weight, at::IntArr
   const Real* x_data = x.const_data_ptr<Real>();
   const Real* weight_data = weight.const_data_ptr<Real>();
   Real* data = sums.mutable_data_ptr<Real>();
-  at::parallel_for(0, sums.numel(), 64, [&](std::int64_t begin, std::int64_t end) {
+  for_each_range_in_parallel(sums.numel(), 64, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) {
       data[i] = fixed_order_dot(x_data + i / n * k, weight_data + i % n * k, k);
     }

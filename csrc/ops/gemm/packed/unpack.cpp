@@ -1,12 +1,12 @@
 #include "ops/gemm/packed/unpack.h"
 
 #include <ATen/Dispatch.h>
-#include <ATen/Parallel.h>
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
 #include <algorithm>
 
+#include "ops/binding/parallel.h"
 #include "ops/binding/tensor_layout.h"
 #include "ops/gemm/packed/call.h"
 #ifdef TORCH_OPS_WITH_CUDA
@@ -48,11 +48,11 @@ template <class Element>
 void unpack_on_cpu(const packed::Unpacking& job) {
   const packed::Decoder<Element> decoder(job);
   const std::int64_t strips_per_task = ceil_div(2048, job.columns.size());
-  at::parallel_for(job.rows.begin / packed::kStripRows, ceil_div(job.rows.end, packed::kStripRows),
-                   strips_per_task, [&](std::int64_t begin, std::int64_t end) {
-                     for (std::int64_t strip = begin; strip < end; ++strip)
-                       unpack_strip(decoder, strip);
-                   });
+  const std::int64_t first = job.rows.begin / packed::kStripRows;
+  const std::int64_t strips = ceil_div(job.rows.end, packed::kStripRows) - first;
+  for_each_range_in_parallel(strips, strips_per_task, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t strip = begin; strip < end; ++strip) unpack_strip(decoder, first + strip);
+  });
 }
 
 Tensor unpack_whole(const UnpackCall& call) {
