@@ -114,6 +114,14 @@ def test_cublaslt_multiplies_by_quantized_x(dtype, shape):
         assert out[:, n:].isnan().all()
 
 
+@pytest.mark.parametrize(("m", "backend"), [(8191, "sm90"), (8192, "cublaslt")])
+def test_only_many_tokens_go_to_cublaslt(m, backend):
+    x = exact_x(m, 520, device="cuda")
+    weight, value = exact_weight(BY_NAME["fp8-row"], 1040, 520, device="cuda")
+    assert tuning.explain(x, weight, quantize_x=True).plan.startswith(backend)
+    assert_equal(linear(x, weight, quantize_x=True), rounded_once(x, value))
+
+
 @pytest.mark.parametrize(
     ("group_size", "n", "options", "reason"),
     [

@@ -108,7 +108,14 @@ bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& devi
 const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescription& device,
                                    const RankedPlan& best) {
   const LinearProblem& problem = group.first();
-  if (problem.batch_invariant || !problem.weight_format.is_dense()) return nullptr;
+  if (problem.batch_invariant) return nullptr;
+  if (!problem.weight_format.is_dense()) {
+    // It needs the codes untiled first, which only a small weight and a long x repay.
+    const bool repays = problem.m >= 8192 && problem.n * problem.k <= 8 << 20 && problem.n >= 1024;
+    return repays && cublaslt::float8_obstacle(group) == nullptr
+               ? "cuBLASLt's FP8 kernels are faster for this many tokens"
+               : nullptr;
+  }
   // Its kernels for odd sizes are slow, and it needs more kernels for groups and most epilogues.
   const bool at_its_best = group.layers().size() == 1 && problem.is_aligned() &&
                            problem.activation == Activation::kNone &&
