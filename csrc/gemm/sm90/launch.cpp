@@ -123,7 +123,10 @@ void Launch::run(const void* kernel, void* params) const {
       .threads = dim3(kKernels[shape.kernel].threads(shape.weight_piece_bytes > 0)),
       .shared_bytes = static_cast<std::size_t>(shared_bytes)};
   runtime::launch_clusters_early(kernel, grid, cluster_blocks, stream, &params);
-  runtime::leave_handover(stream, {.frees_sms_unevenly = !can_spread});
+  // Blocks that need a whole SM leave the next ones only the few SMs that have none.
+  const bool fills_sms = kKernels[shape.kernel].budget.blocks_per_sm == 1 ||
+                         shape.storage.total_bytes() > kHalfSmSharedBytes;
+  runtime::leave_handover(stream, {.frees_sms_unevenly = !can_spread || fills_sms});
 }
 
 }  // namespace torch_ops::sm90

@@ -121,9 +121,12 @@ inline constexpr auto kKernels = [] {
       // worth a row for one layer alone.
       KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 64, 2}, {8, 16}},
       KernelRow{kPackedWeights, kSiblings, kBias, {2, 1, 64, 2}, {8, 16}},
+      // A wide layer in one block for each SM, which loads them all alike.
+      KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 2, 32, 1}, {8, 16}},
       KernelRow{kPackedWeights, kSiblings, kStandard, {2, 1, 256, 1, 240}, {96, 32}},
       KernelRow{kPackedWeights, kSiblings, kStandard, {3, 1, 128, 1}, {64, 32}},
       KernelRow{kPackedWeights, kOneLayer, kGated, {1, 2, 64, 2}, {8, 16}},
+      KernelRow{kPackedWeights, kOneLayer, kGated, {2, 2, 32, 1}, {8, 16}},
       KernelRow{kPackedWeights, kOneLayer, kGated, {2, 2, 128, 1, 240}, {64, 32}},
 
       // These need registers for one k-tile's sums beside the totals.
