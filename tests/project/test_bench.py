@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from bench import gemm, report, workloads
+from bench import gemm, random_calls, report, workloads
 from bench.report import Result
 from tests.support.oracle import run_python
 from torch_ops import nn
@@ -52,6 +52,27 @@ def test_the_table_marks_losses_and_takes_the_geometric_mean():
     lines = report.table(results).splitlines()
     assert ["LOSS" in line for line in lines[2:4]] == [False, True]
     assert lines[-1].split()[-4:] == ["2", "2.000", "0.500", "1"]
+
+
+def test_random_calls_follow_their_seed_and_agree_with_pytorch(monkeypatch):
+    cases = [*random_calls.random_cases(100, seed=3)]
+    assert cases == [*random_calls.random_cases(100, 3)] != [*random_calls.random_cases(100, 4)]
+    assert len({case.op for case in cases}) == 4
+    for case in cases:
+        weights = [torch.randn(16, 8) for _ in case.widths]
+        biases = [torch.randn(16) if case.has_bias else None for _ in weights]
+        operands = (torch.randn(9, 8), weights, biases, torch.randn(9, 16))
+        random_calls.check(case, *operands[:3], operands[3] if case.has_residual else None)
+    monkeypatch.setattr(random_calls, "ours", lambda *_: lambda x, _: [torch.zeros(9, 16)])
+    with pytest.raises(SystemExit, match="ours is off by"):
+        random_calls.check(cases[0], *operands[:3], None)
+
+
+def test_random_calls_show_their_losses():
+    first, second = random_calls.random_cases(2, seed=0)
+    lines = random_calls.summary([(8.0, first), (0.5, second)]).splitlines()
+    assert lines[1].split() == ["all", "2", "2.00", "50.0%", "0.50"]
+    assert lines[-2] == f"0.50  {second}"
 
 
 def test_the_plain_step_computes_llama():
