@@ -68,6 +68,16 @@ __global__ __launch_bounds__(kFlatThreads<kHasY>) void flat_axpy_kernel(
   }
 }
 
+template <class T, int kWidth>
+__device__ __forceinline__ Pack<T, kWidth> load_run(const T* input, std::int64_t offset,
+                                                    bool repeats) {
+  if (!repeats) return load_pack<T, kWidth>(input + offset * kWidth);
+  Pack<T, kWidth> run;
+#pragma unroll
+  for (T& value : run.values) value = input[offset];
+  return run;
+}
+
 // The loop counts in packs of kWidth elements.
 template <class T, bool kHasY, int kWidth>
 __global__ __launch_bounds__(kStridedThreads) void strided_axpy_kernel(
@@ -86,8 +96,9 @@ __global__ __launch_bounds__(kStridedThreads) void strided_axpy_kernel(
 #pragma unroll
   for (int i = 0; i < kStridedSteps; ++i) {
     if (index(i) >= loop.count) continue;
-    x[i] = load_pack<T, kWidth>(operands.x + at[i].x * kWidth);
-    if (kHasY) y[i] = load_pack<T, kWidth>(operands.y + at[i].y * kWidth);
+    const ElementOffsets step = loop.dims[0].stride;
+    x[i] = load_run<T, kWidth>(operands.x, at[i].x, kWidth > 1 && step.x == 0);
+    if (kHasY) y[i] = load_run<T, kWidth>(operands.y, at[i].y, kWidth > 1 && step.y == 0);
   }
   const auto a = operands.factor();
 #pragma unroll
@@ -122,7 +133,7 @@ void launch(const Axpy& axpy, const ElementLoop& loop, cudaStream_t stream) {
   };
   if (loop.is_flat()) {
     launch_flat(operands, loop.count, stream);
-  } else if (loop.divides_into_packs(kPackWidth<T>) && is_pack_aligned(axpy.x) &&
+  } else if (loop.divides_into_packs_or_repeats(kPackWidth<T>) && is_pack_aligned(axpy.x) &&
              is_pack_aligned(axpy.y) && is_pack_aligned(axpy.out)) {
     launch_strided(strided_axpy_kernel<T, kHasY, kPackWidth<T>>, loop.in_packs(kPackWidth<T>));
   } else {

@@ -41,11 +41,17 @@ ElementLoop ElementLoop::over(Sizes sizes, Sizes out_strides, Sizes x_strides, S
 }
 
 bool ElementLoop::divides_into_packs(int width) const {
-  const auto keeps_alignment = [&](const Dim& dim) {
-    return dim.stride.out % width == 0 && dim.stride.x % width == 0 && dim.stride.y % width == 0;
+  return dims[0].stride == ElementOffsets{1, 1, 1} && divides_into_packs_or_repeats(width);
+}
+
+bool ElementLoop::divides_into_packs_or_repeats(int width) const {
+  const auto has_runs = [&](std::int64_t ElementOffsets::* operand) {
+    const auto keeps_alignment = [&](const Dim& dim) { return dim.stride.*operand % width == 0; };
+    return dims[0].stride.*operand == 1 && std::all_of(dims + 1, dims + depth, keeps_alignment);
   };
-  return dims[0].stride == ElementOffsets{1, 1, 1} && dims[0].size % width == 0 &&
-         std::all_of(dims + 1, dims + depth, keeps_alignment);
+  return dims[0].size % width == 0 && has_runs(&ElementOffsets::out) &&
+         (dims[0].stride.x == 0 || has_runs(&ElementOffsets::x)) &&
+         (dims[0].stride.y == 0 || has_runs(&ElementOffsets::y));
 }
 
 ElementLoop ElementLoop::in_packs(int width) const {
@@ -54,7 +60,9 @@ ElementLoop ElementLoop::in_packs(int width) const {
   loop.dims[0].size /= width;
   for (int dim = 1; dim < depth; ++dim) {
     ElementOffsets& stride = loop.dims[dim].stride;
-    stride = {stride.out / width, stride.x / width, stride.y / width};
+    stride.out /= width;
+    if (dims[0].stride.x != 0) stride.x /= width;
+    if (dims[0].stride.y != 0) stride.y /= width;
   }
   return loop;
 }

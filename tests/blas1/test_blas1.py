@@ -78,6 +78,8 @@ LAYOUTS = {
 }
 READ_ONLY_LAYOUTS = {
     "expanded rows": lambda draw: draw(24).expand(6, 40, 24),
+    "expanded columns": lambda draw: draw(6, 40, 1).expand(6, 40, 24),
+    "an expanded strided column": lambda draw: draw(40, 3)[:, :1].expand(6, 40, 24),
     "one number": lambda draw: draw(1).expand(6, 40, 24),
 }
 

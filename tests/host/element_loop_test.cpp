@@ -57,6 +57,13 @@ TEST(ElementLoop, PacksNeedWholeAlignedRuns) {
   EXPECT_FALSE(rows(10, 24).divides_into_packs(4));
 }
 
+TEST(ElementLoop, AnExpandedColumnRepeatsWithinAPack) {
+  const auto loop = ElementLoop::over(Sizes{5, 8}, Sizes{8, 1}, Sizes{3, 0}, Sizes{16, 1});
+  EXPECT_FALSE(loop.divides_into_packs(4));
+  ASSERT_TRUE(loop.divides_into_packs_or_repeats(4));
+  EXPECT_EQ(loop.in_packs(4).offsets(5), (ElementOffsets{.out = 5, .x = 6, .y = 9}));
+}
+
 TEST(ElementLoop, RefusesTooManyDimensions) {
   Sizes strides{1};
   while (strides.size() <= ElementLoop::kMaxDims) strides.push_back(3 * strides.back());

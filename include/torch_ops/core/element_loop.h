@@ -45,7 +45,9 @@ struct ElementLoop {
 
   // Whether it steps through whole, evenly spaced runs of `width` adjacent elements.
   [[nodiscard]] bool divides_into_packs(int width) const;
-  // The same walk, with such a run as the element.
+  // The same, except that an input may repeat one element along a run, as an expanded column does.
+  [[nodiscard]] bool divides_into_packs_or_repeats(int width) const;
+  // The same walk, with such a run as the element. An input that repeats still counts in elements.
   [[nodiscard]] ElementLoop in_packs(int width) const;
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE ElementOffsets offsets(std::int64_t index) const {
