@@ -24,6 +24,12 @@ std::string sm90_obstacle(int compute_capability) {
   return {};
 }
 
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  runtime::check(cudaDeviceGetAttribute(&value, which, device), "read the device's clocks");
+  return value;
+}
+
 DeviceDescription query(int device, int partition_sms, cudaStream_t stream) {
   const runtime::SetUpDuringCapture set_up;
   cudaDeviceProp properties{};
@@ -33,6 +39,9 @@ DeviceDescription query(int device, int partition_sms, cudaStream_t stream) {
   description.compute_capability = 10 * properties.major + properties.minor;
   description.sm_count = partition_sms > 0 ? partition_sms : properties.multiProcessorCount;
   description.is_partition = partition_sms > 0;
+  description.rates =
+      DeviceRates::of(description.name, attribute(cudaDevAttrMemoryClockRate, device),
+                      properties.memoryBusWidth, attribute(cudaDevAttrClockRate, device));
   description.sm90_obstacle = sm90_obstacle(description.compute_capability);
   // cuBLASLt needs them too, where a partition may not hold its clusters.
   if (description.sm90_obstacle.empty() ||

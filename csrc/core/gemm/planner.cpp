@@ -86,18 +86,16 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
 bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& device,
                      double estimate_us) {
   constexpr int kMostMemoryBoundTokens = 232;
-  constexpr double kFlopPerSmUs = 800e6 / 132;
-  constexpr double kDramBytesPerUs = 3.24e6;
   constexpr double kLargestXInL2Bytes = 40e6;
   if (problem.m <= kMostMemoryBoundTokens) return false;
   const auto bytes = [&](std::int64_t rows) {
     return 2.0 * static_cast<double>(rows) * static_cast<double>(problem.k);
   };
-  const double tensor_us =
-      bytes(problem.m) * static_cast<double>(problem.n) / (kFlopPerSmUs * device.sm_count);
+  const double tensor_us = bytes(problem.m) * static_cast<double>(problem.n) /
+                           (device.rates.flop_per_sm_us * device.sm_count);
   const double dram_us =
       (bytes(problem.n) + (bytes(problem.m) > kLargestXInL2Bytes ? bytes(problem.m) : 0)) /
-      kDramBytesPerUs;
+      device.rates.dram_bytes_per_us;
   const double floor_us = std::cbrt(std::pow(tensor_us, 3) + std::pow(dram_us, 3));
   // A short product wins by its cheaper start, unless storing a large output is much of its work.
   const bool is_mostly_stores =
