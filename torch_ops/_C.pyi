@@ -13,6 +13,7 @@ class KernelRow:
     blocks_per_sm: int
     is_packed: bool
     quantizes_x: bool
+    is_transposed: bool
     is_gated: bool
     has_siblings: bool
 
@@ -25,7 +26,12 @@ class DType:
     float32: ClassVar[DType]
     float64: ClassVar[DType]
 
+class DeviceRates:
+    dram_bytes_per_us: float
+    flop_per_sm_us: float
+
 class DeviceDescription:
+    rates: DeviceRates
     name: str
     compute_capability: int
     sm_count: int

@@ -21,7 +21,7 @@ class LinearRoute:
     reason: str
 
 def linear_route(
-    device: device, dtype: dtype, is_transposed: bool, batch_invariant: bool, /
+    device: device, dtype: dtype, has_unaligned_transpose: bool, batch_invariant: bool, /
 ) -> LinearRoute: ...
 
 _Result = TypeVar("_Result")

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from torch_ops._ops import Backend, LinearRoute, linear_route
 
+TMA_ELEMENTS = 8  # What a 16-bit stride has to be a multiple of.
+
 # A device's answer never changes, and eager fusion asks at every call.
 route_for = functools.cache(linear_route)
 
@@ -22,7 +24,9 @@ def route_of(weight: Tensor, batch_invariant: bool, device: torch.device) -> Lin
     ):
         dtype = torch.get_autocast_dtype(device.type)
     is_transposed = weight.stride(0) == 1 and weight.stride(1) != 1 and weight.size(1) != 1
-    return route_for(device, dtype, is_transposed, batch_invariant)
+    return route_for(
+        device, dtype, is_transposed and weight.stride(1) % TMA_ELEMENTS != 0, batch_invariant
+    )
 
 
 def fuses_epilogues(route: LinearRoute) -> bool:

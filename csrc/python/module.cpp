@@ -28,6 +28,8 @@ PYBIND11_MODULE(_C, module) {
       .def_property_readonly(
           "quantizes_x",
           [](const KernelRow& row) { return row.weights.operands == sm90::Operands::kFloat8; })
+      .def_property_readonly("is_transposed",
+                             [](const KernelRow& row) { return row.weights.is_transposed; })
       .def_property_readonly("max_features", &KernelRow::max_features)
       .def_property_readonly("max_tokens",
                              [](const KernelRow& row) { return row.budget.max_tokens; })
@@ -41,7 +43,12 @@ PYBIND11_MODULE(_C, module) {
       });
   module.attr("KERNELS") = py::cast(sm90::kKernels, py::return_value_policy::copy);
 
+  py::class_<DeviceRates>(module, "DeviceRates")
+      .def_readonly("dram_bytes_per_us", &DeviceRates::dram_bytes_per_us)
+      .def_readonly("flop_per_sm_us", &DeviceRates::flop_per_sm_us);
+
   py::class_<DeviceDescription>(module, "DeviceDescription")
+      .def_readonly("rates", &DeviceDescription::rates)
       .def_readonly("name", &DeviceDescription::name)
       .def_readonly("compute_capability", &DeviceDescription::compute_capability)
       .def_readonly("sm_count", &DeviceDescription::sm_count)

@@ -7,6 +7,7 @@ The tensors have no padding around them, so that memcheck sees any access beyond
 import pytest
 import torch
 
+from tests.gemm import test_float32, test_transposed
 from tests.gemm.test_linear_plans import DENSE_ROWS, epilogues, name
 from tests.support.attention_oracle import HEAD_SIZES, Append, make_case
 from tests.support.norm_oracle import assert_rms_norm_right
@@ -58,6 +59,19 @@ def test_stop(index, stop):
         for options in epilogues(m, n, dtype):
             expected = rounded_once(x, weight, **options)
             assert_equal(linear(x, weight, plan=plan, **options), expected)
+
+
+@pytest.mark.parametrize("stop", ["one tile", "2 x 2 multicast", "split-K", "two tiles a block"])
+@pytest.mark.parametrize("index", test_transposed.ROWS)
+def test_transposed_stop(index, stop):
+    row = _C.KERNELS[index]
+    m, n, k, plan = stops(row.max_features, row.max_tokens)[stop]
+    test_transposed.assert_row_exact(row, m, n, k, torch.bfloat16, [plan])
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 4), (11, 21, 1100)], ids=str)
+def test_the_float32_kernel(shape):
+    test_float32.assert_every_form_exact(*shape)
 
 
 # The decoders' addresses do not depend on the dtype.

@@ -19,7 +19,9 @@ from torch_ops import _C, linear, tuning
 
 pytestmark = pytest.mark.hopper
 
-DENSE_ROWS = {index: row for index, row in enumerate(_C.KERNELS) if not row.is_packed}
+DENSE_ROWS = {
+    index: row for index, row in enumerate(_C.KERNELS) if not (row.is_packed or row.is_transposed)
+}
 ROWS = [index for index, row in DENSE_ROWS.items() if not (row.is_gated or row.has_siblings)]
 
 
@@ -38,7 +40,7 @@ def epilogues(m, n, dtype):
     ]
 
 
-def assert_plans_exact(m, n, k, dtype, plans=None):
+def assert_plans_exact(m, n, k, dtype, plans=None, *, transposed=False):
     """Also watches the memory around the output, and around x and the weight, which is NaN."""
 
     def framed(rows, columns, frame_dtype):
@@ -46,7 +48,8 @@ def assert_plans_exact(m, n, k, dtype, plans=None):
         return frame, frame[1:-1, :columns]
 
     x = framed(m, k, dtype)[1].copy_(ternary(m, k))
-    weight = framed(n, k, dtype)[1].copy_(ternary(n, k))
+    weight = framed(k, n, dtype)[1].t() if transposed else framed(n, k, dtype)[1]
+    weight.copy_(ternary(n, k))
     for options in epilogues(m, n, dtype):
         expected, inside = framed(m, n, options.get("out_dtype", dtype))
         inside.copy_(rounded_once(x, weight, **options))

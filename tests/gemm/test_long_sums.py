@@ -39,9 +39,9 @@ def split_plans(x, weight):
 
 def test_the_last_terms_of_a_transposed_layer(dtype):
     x, weight = integers(4, 14088, dtype=dtype), integers(14088, 80, dtype=dtype).t()
-    assert tuning.explain(x, weight).plan.startswith("cublaslt")
-    assert_exact(x, weight)
-    for plan in tuning.plans(x, weight):
+    plans = tuning.plans(x, weight)
+    assert "cublaslt" in plans
+    for plan in [None, *plans]:
         assert_exact(x, weight, plan=plan)
     assert_equal(gemm(x, weight.t()), rounded_once(x, weight))
 

@@ -14,6 +14,16 @@ LinearProblem bf16(std::int64_t m, std::int64_t n, std::int64_t k) {
   return LinearProblem::contiguous(m, n, k, DType::kBFloat16);
 }
 
+LinearProblem transposed(LinearProblem problem) {
+  problem.weight = MatrixLayout::of(nullptr, problem.n, problem.dtype);
+  problem.weight.transposed = true;
+  return problem;
+}
+
+LinearProblem float32(std::int64_t m, std::int64_t n, std::int64_t k) {
+  return LinearProblem::contiguous(m, n, k, DType::kFloat32);
+}
+
 bool picks_cublaslt(const LinearProblem& problem, const DeviceDescription& device = h100()) {
   return std::holds_alternative<CublasLtPlan>(choose_plan(problem, device).plan);
 }
@@ -85,11 +95,10 @@ TEST(Planner, GivesEveryConsumerOfAGatedTileFeatures) {
 TEST(Planner, ChoosesAsItSaysForAKindOfLayer) {
   for (const DeviceDescription& device : {h100(), a100()}) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
-      for (const bool is_transposed : {false, true}) {
-        const char* why = why_always_cublaslt({dtype, is_transposed, false}, device);
+      for (const int n : {4096, 4099}) {
+        const char* why = why_always_cublaslt({dtype, n % 8 != 0, false}, device);
         for (const int m : {1, 200, 5000}) {
-          LinearProblem problem = LinearProblem::contiguous(m, 4096, 4096, dtype);
-          problem.weight.transposed = is_transposed;
+          LinearProblem problem = transposed(LinearProblem::contiguous(m, n, 4096, dtype));
           problem.activation = Activation::kRelu;
           EXPECT_EQ(picks_cublaslt(problem, device), why != nullptr);
         }
@@ -133,15 +142,16 @@ TEST(Planner, KeepsAPersistentGridWithinAPartition) {
 
 TEST(Planner, LeavesToCublasLtWhatTheKernelCannotDo) {
   EXPECT_EQ(choose_plan(bf16(8, 64, 64), a100()).reason, "the GPU is not a Hopper");
-  EXPECT_TRUE(picks_cublaslt(LinearProblem::contiguous(8, 64, 64, DType::kFloat32)));
+  EXPECT_TRUE(picks_cublaslt(LinearProblem::contiguous(8, 64, 64, DType::kFloat64)));
   EXPECT_TRUE(picks_cublaslt(bf16(8, 64, 0)));
   EXPECT_TRUE(picks_cublaslt(bf16(std::int64_t{1} << 31, 8, 8)));
 }
 
 TEST(Planner, LeavesToCublasLtWhatItDoesFaster) {
-  LinearProblem transposed = bf16(8, 4096, 4096);
-  transposed.weight.transposed = true;
-  EXPECT_TRUE(picks_cublaslt(transposed));
+  EXPECT_FALSE(picks_cublaslt(transposed(bf16(128, 4096, 4096))));
+  EXPECT_TRUE(picks_cublaslt(transposed(bf16(129, 4096, 4096))));
+  EXPECT_TRUE(picks_cublaslt(transposed(bf16(8, 4099, 4096))));
+  EXPECT_TRUE(picks_cublaslt(transposed(bf16(8, 4096, 4099))));
   LinearProblem awkward = bf16(1254, 384, 7168);
   EXPECT_TRUE(picks_cublaslt(awkward));
   awkward.activation = Activation::kSilu;
@@ -151,6 +161,28 @@ TEST(Planner, LeavesToCublasLtWhatItDoesFaster) {
   EXPECT_FALSE(picks_cublaslt(bf16(256, 256, 256)));
   EXPECT_TRUE(picks_cublaslt(bf16(64, 64, 65536)));
   EXPECT_FALSE(picks_cublaslt(bf16(16, 16384, 53248)));
+}
+
+TEST(Planner, ReadsATransposedWeightInPlaceAtEverySize) {
+  for (const int n : {8, 200, 1096, 28672}) {
+    for (int m = 1; m < 20000; m += 1 + m / 3) {
+      LinearProblem problem = transposed(bf16(m, n, 1024));
+      problem.batch_invariant = true;
+      const sm90::LaunchShape shape = chosen_shape(problem);
+      EXPECT_TRUE(sm90::kKernels.at(shape.kernel).weights.is_transposed) << m << " x " << n;
+      EXPECT_EQ(shape.repacked_weight_bytes, 0);
+    }
+  }
+}
+
+TEST(Planner, TakesFloat32ForFewRowsOrLittleWork) {
+  EXPECT_FALSE(picks_cublaslt(float32(8, 6144, 4096)));
+  EXPECT_FALSE(picks_cublaslt(float32(40, 256, 576)));
+  EXPECT_FALSE(picks_cublaslt(float32(12, 256, 576)));
+  EXPECT_TRUE(picks_cublaslt(float32(32, 6144, 4096)));
+  EXPECT_TRUE(picks_cublaslt(float32(1, 64, 28672))) << "it would leave most SMs idle";
+  EXPECT_TRUE(picks_cublaslt(float32(8, 6144, 4098)));
+  EXPECT_TRUE(picks_cublaslt(float32(8, 6144, 4096), a100()));
 }
 
 TEST(Planner, NeverDropsBatchInvariance) {

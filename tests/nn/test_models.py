@@ -80,7 +80,7 @@ def test_logits(family, device):
 def test_gpt2s_transposed_weights(device):
     ids = tokens(device)
     model = assert_as_close_to_fp32_as_stock(small_model("gpt2", device), [ids])
-    assert our_calls(lambda: model(ids)) == {"linear": 4 * LAYERS + 1}
+    assert_ran(lambda: model(ids), {"linear": 4 * LAYERS + 1}, device)
     nn.accelerate(model, batch_invariant=True)
     assert_ran(lambda: model(ids), {"linear": 4 * LAYERS + 1}, device)
     nn.restore(model)

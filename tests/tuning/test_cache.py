@@ -118,6 +118,13 @@ def test_an_entry_that_can_never_apply_is_left_out_with_a_warning(path, dtype, p
     assert cache.active_entries(GPU) == ITS_ENTRIES[:1]
 
 
+def test_a_plan_of_the_float32_kernel_is_kept(path):
+    plan = "sm90_8x8x512_cluster1x1_split1_half"
+    path.write_text(with_typed_entry(dtype="float32", m_min=5, m_max=16, plan=plan))
+    assert not warnings_of(cache.activate_cache)
+    assert Entry("float32", 6144, 4096, 5, 16, plan) in cache.active_entries(GPU)
+
+
 def test_info_counts_the_entries_that_have_expired(path):
     path.write_text(FORMAT_1)
     cache.activate_cache()

@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from torch_ops._ops import Backend, LinearRoute, explain_packed
-from torch_ops._route import fuses_epilogues, route_for, route_of
+from torch_ops._route import TMA_ELEMENTS, fuses_epilogues, route_for, route_of
 from torch_ops.nn._fused_calls import activation_name, is_intercepted
 from torch_ops.nn._fusion_sites import Gating, Sites, layer_name
 from torch_ops.nn._linear import Linear, matrix_of
@@ -67,6 +67,8 @@ class Survey:
             outcome = why_unpacked
         elif route.backend == Backend.CUBLASLT:
             outcome = f"on cuBLASLt and no faster, since {route.reason}"
+            if isinstance(layer, Linear) and self._gains_from_autocast(layer):
+                outcome += "; a few rows run on our float32 kernel"
         else:
             note = {Backend.CPU: ": no faster there", Backend.META: ": no device yet"}
             self._found.replaced[name] = where + note.get(route.backend, "")
@@ -117,7 +119,8 @@ class Survey:
         if device.type != "cuda" or layer.weight.dtype is not torch.float32:
             return False
         is_transposed = not (isinstance(layer, Linear) or isinstance(layer.weight, PackedWeight))
-        route = route_for(device, torch.bfloat16, is_transposed, self._batch_invariant)
+        is_unaligned = is_transposed and layer.weight.stride(0) % TMA_ELEMENTS != 0
+        route = route_for(device, torch.bfloat16, is_unaligned, self._batch_invariant)
         return route.backend == Backend.HOPPER
 
     def _why_batch_dependent(self, name: str) -> str | None:

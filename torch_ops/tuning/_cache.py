@@ -92,7 +92,8 @@ class Entry:
                 "an algorithm of cuBLASLt needs its 'cublas_version', "
                 "which `python -m torch_ops info` prints"
             )
-        if plan.startswith("sm90") and self.dtype not in ("float16", "bfloat16"):
+        dtypes = ["float16", "bfloat16", *(["float32"] if plan.startswith("sm90_8x8x") else [])]
+        if plan.startswith("sm90") and self.dtype not in dtypes:
             return "the Hopper kernel takes only float16 and bfloat16 as 'dtype'"
         return None
 

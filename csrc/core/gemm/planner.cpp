@@ -6,6 +6,7 @@
 #include "torch_ops/core/error.h"
 #include "torch_ops/core/gemm/cublaslt_float8.h"
 #include "torch_ops/core/gemm/sm90/cost_model.h"
+#include "torch_ops/core/gemm/sm90/float32_plans.h"
 #include "torch_ops/core/gemm/sm90/launch_shape.h"
 
 namespace torch_ops {
@@ -114,10 +115,19 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
                ? "cuBLASLt's FP8 kernels are faster for this many tokens"
                : nullptr;
   }
+  // As in a weight's gradient, where the copy would be as large as the layer's input.
+  if (problem.weight.transposed && !problem.x.has_aligned_rows()) {
+    return "the Hopper kernel would have to copy x";
+  }
   // Its kernels for odd sizes are slow, and it needs more kernels for groups and most epilogues.
   const bool at_its_best = group.layers().size() == 1 && problem.is_aligned() &&
                            problem.activation == Activation::kNone &&
                            problem.out_dtype == problem.dtype;
+  // Transposed tiles come in whole MMA tiles, and so fit fewer sizes.
+  constexpr int kMostTransposedTokens = 128;
+  if (at_its_best && problem.weight.transposed && problem.m > kMostTransposedTokens) {
+    return "cuBLASLt is as fast on a transposed weight with this many tokens";
+  }
   if (at_its_best && tiles_fit_badly(problem, device, best.estimate_us)) {
     return problem.x.transposed ? "the Hopper kernel would have to copy the transposed x"
                                 : "the Hopper kernel's tiles fit this size badly";
@@ -132,6 +142,7 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
 }  // namespace
 
 std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDescription& device) {
+  if (group.first().dtype == DType::kFloat32) return sm90::float32::rank_plans(group, device);
   std::vector<RankedPlan> ranked;
   if (sm90::obstacle(group, device) != nullptr) return ranked;
   const auto& costs = sm90::CostModel::of(sm90::operands_of(group));
@@ -142,6 +153,7 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDe
         shape.storage.ring.k_tiles_per_stage * sm90::k_tile_depth(sm90::operands_of(group)) <=
         plan.stage_k / 2;
     if (shorter_stage_holds_all) return;
+    if (sm90::can_read_transposed(group) && shape.repacked_weight_bytes > 0) return;
     ranked.push_back({plan, costs.estimate_us(device, shape)});
   });
   std::ranges::sort(ranked, {}, &RankedPlan::estimate_us);
@@ -151,6 +163,7 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDe
 const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& device,
                           const Plan& plan) {
   if (const auto* own = std::get_if<Sm90Plan>(&plan)) {
+    if (group.first().dtype == DType::kFloat32) return sm90::float32::obstacle(group, device, *own);
     sm90::LaunchShape shape{};
     return sm90::lay_out(group, device, *own, shape);
   }
@@ -165,16 +178,20 @@ const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& dev
 
 const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device) {
   if (const char* why = sm90::obstacle(kind.dtype, device)) return why;
-  if (kind.has_transposed_weight && !kind.batch_invariant) {
-    return "the Hopper kernel would have to copy the transposed weight";
+  if (kind.has_unaligned_transpose && !kind.batch_invariant) {
+    return "the Hopper kernel would have to copy this transposed weight";
   }
   return nullptr;
 }
 
 PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device) {
   const LinearProblem& problem = group.first();
-  const char* why = why_always_cublaslt(
-      {problem.dtype, group.has_transposed_weight(), problem.batch_invariant}, device);
+  if (const auto plan = sm90::float32::plan_that_beats_cublaslt(group, device)) {
+    return {*plan, "float32 with few rows"};
+  }
+  const bool copies_weight = group.has_transposed_weight() && !sm90::can_read_transposed(group);
+  const char* why =
+      why_always_cublaslt({problem.dtype, copies_weight, problem.batch_invariant}, device);
   if (why == nullptr) why = sm90::obstacle(group, device);
   const auto ranked = why == nullptr ? rank_sm90_plans(group, device) : std::vector<RankedPlan>();
   if (ranked.empty()) {

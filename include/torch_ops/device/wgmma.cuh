@@ -39,6 +39,11 @@ class SwizzledOperand {
 
 using Descriptor = SwizzledOperand<128>;
 
+// A 16-bit A that lies the other way: 16 swizzled rows, one for each element of K.
+struct Transposed {
+  Descriptor rows;
+};
+
 // A thread's share of A: a[i] has row 16 * (t / 32) + t % 32 / 4 + 8 * (i % 2), and columns
 // 8 * (i / 2) + 2 * (t % 4) and the next.
 using Fragment = std::uint32_t[4];
@@ -58,7 +63,14 @@ template <class Element, int kWidth, int kRegisters, int kRowBytes>
 __device__ __forceinline__ void multiply(float (&d)[kRegisters], SwizzledOperand<kRowBytes> a,
                                          Descriptor b, bool accumulate) {
   static_assert(kWidth / 2 <= kRegisters);
-  Instruction<Element, kWidth>::issue(d, a.bits(), b.bits(), accumulate);
+  Instruction<Element, kWidth>::template issue<false>(d, a.bits(), b.bits(), accumulate);
+}
+
+template <class Element, int kWidth, int kRegisters>
+__device__ __forceinline__ void multiply(float (&d)[kRegisters], Transposed a, Descriptor b,
+                                         bool accumulate) {
+  static_assert(kWidth / 2 <= kRegisters && sizeof(Element) == 2);
+  Instruction<Element, kWidth>::template issue<true>(d, a.rows.bits(), b.bits(), accumulate);
 }
 
 // `a` is read late too, so it must not be written until its group has completed.

@@ -49,7 +49,10 @@ class Estimate {
         grid_(shape.grid),
         cluster_(grid_.cluster),
         sm_count_(device.sm_count),
-        resident_(device.resident_clusters[cluster_.blocks()]) {}
+        resident_(device.resident_clusters[cluster_.blocks()]),
+        dram_slowness_(DeviceRates{}.dram_bytes_per_us / device.rates.dram_bytes_per_us),
+        tensor_us_per_token_(model.tensor_us_per_token * DeviceRates{}.flop_per_sm_us /
+                             device.rates.flop_per_sm_us) {}
 
   [[nodiscard]] double total_us() const {
     const int full_waves = grid_.cluster_tile_count() / wave_;
@@ -101,14 +104,14 @@ class Estimate {
   [[nodiscard]] double consumers_us(double load) const {
     if (!is_packed_) {
       const double width = std::max(tokens_, tokens_ / 2 + model_.tensor_floor_tokens);
-      return load * k_tiles_ * mma_tiles_ * width * model_.tensor_us_per_token;
+      return load * k_tiles_ * mma_tiles_ * width * tensor_us_per_token_;
     }
     const double escapes =
         shape_.format.encoding == WeightEncoding::kLossless ? model_.escape_instructions : 0;
     const double instructions = decoding_instructions(shape_.format);
     const double scaled = width_ * (shape_.format.has_groups() ? 1 + model_.block_scaling : 1);
     const double strips = load * k_tiles_ * mma_tiles_;
-    const double tensor_us = strips * width_ * model_.tensor_us_per_token;
+    const double tensor_us = strips * width_ * tensor_us_per_token_;
     const double scheduler_us = strips * (instructions * model_.scheduler_us_per_instruction +
                                           scaled * model_.scheduler_us_per_token);
     const double k_tile_us =
@@ -125,7 +128,7 @@ class Estimate {
   }
 
   [[nodiscard]] double issue_us() const {
-    const double boxes = shape_.loads_x_by_stage ? fills_ : k_tiles_;
+    const double boxes = shape_.loads_x_by_stage ? fills_ : k_tiles_ * boxes_across_;
     return boxes * model_.issue_us_per_box + fills_ * model_.issue_us_per_stage;
   }
 
@@ -159,14 +162,16 @@ class Estimate {
   [[nodiscard]] double dram_us() const {
     const double all_weight_mb = feature_mb_ * grid_.k_tiles * grid_.problem.features * weights_;
     const double all_x_mb = kTokenMb * grid_.k_tiles * grid_.problem.tokens;
-    const double burst_k_tiles = shape_.storage.ring.k_tiles_per_stage * cluster_.along_tokens;
-    const double first_us =
-        model_.dram_us_per_mb *
-        (1 + (is_packed_ ? 0 : model_.short_burst / (burst_k_tiles * burst_k_tiles))) *
-        (all_weight_mb + (all_x_mb > kResidentXMb ? all_x_mb : 0));
+    // The pieces of 128 bytes that lie side by side and are asked for together.
+    const double burst = kernel_.weights.is_transposed
+                             ? boxes_across_ * cluster_.along_features()
+                             : shape_.storage.ring.k_tiles_per_stage * cluster_.along_tokens;
+    const double first_us = model_.dram_us_per_mb *
+                            (1 + (is_packed_ ? 0 : model_.short_burst / (burst * burst))) *
+                            (all_weight_mb + (all_x_mb > kResidentXMb ? all_x_mb : 0));
     const double again_us =
         model_.reread_us_per_mb * all_weight_mb * (1 - 1.0 / grid_.cluster_tiles.tokens);
-    return (first_us + again_us) / all_blocks_;
+    return (first_us + again_us) / all_blocks_ * dram_slowness_;
   }
 
   [[nodiscard]] double split_k_us() const {
@@ -201,12 +206,16 @@ class Estimate {
   ClusterShape cluster_;
   double sm_count_;
   int resident_;
+  // The prices are an H100's.
+  double dram_slowness_;
+  double tensor_us_per_token_;
 
   const KernelRow& kernel_ = kKernels[shape_.kernel];
   const RegisterBudget& budget_ = kernel_.budget;
   bool is_packed_ = kernel_.weights.operands != Operands::kDense;
   double feature_mb_ = shape_.feature_bytes * 1e-6;  // For one k-tile.
   double weights_ = kernel_.weights_per_tile();
+  double boxes_across_ = kernel_.weights.is_transposed ? grid_.tile.features / kMmaFeatures : 1;
   bool persistent_ = shape_.clusters < grid_.cluster_tile_count();
   bool shares_sm_ = shape_.storage.total_bytes() <= kHalfSmSharedBytes && budget_.blocks_per_sm > 1;
   int wave_ = shares_sm_ && !persistent_ ? 2 * resident_ : resident_;  // In clusters.

@@ -36,7 +36,9 @@ const char* malformed(const Sm90Plan& plan) {
 
 const char* unsuited_to_format(const LinearGroup& group, const Sm90Plan& plan) {
   const LinearProblem& problem = group.first();
-  if (plan.rows % feature_unit(group) != 0) return "a tile of packed weights has rows in sixteens";
+  if (!problem.weight_format.is_dense() && plan.rows % packed::kStripRows != 0) {
+    return "a tile of packed weights has rows in sixteens";
+  }
   if (plan.stage_k % k_tile_depth(operands_of(group)) != 0)
     return "with quantize_x, K comes in steps of 128";
   if (problem.quantize_x && problem.weight_format.has_groups() && plan.cluster.along_tokens > 1) {
@@ -45,32 +47,38 @@ const char* unsuited_to_format(const LinearGroup& group, const Sm90Plan& plan) {
   return nullptr;
 }
 
-bool suits(const KernelRow& kernel, const LinearGroup& group) {
+int feature_unit(const LinearGroup& group, bool transposes) {
+  if (transposes) return kMmaFeatures;
+  return operands_of(group) == Operands::kDense ? 8 : packed::kStripRows;
+}
+
+bool suits(const KernelRow& kernel, const LinearGroup& group, bool transposes) {
   return kernel.weights.operands == operands_of(group) &&
+         kernel.weights.is_transposed == transposes &&
          (kernel.epilogue == EpilogueKind::kGated) == group.is_gated() &&
          (group.outputs().size() > 1 ? kernel.scheduler == SchedulerKind::kSiblings
                                      : kernel.epilogue != EpilogueKind::kBias);
 }
 
-std::optional<int> first_kernel_for(const LinearGroup& group, Extent tile, bool half_sm) {
+std::optional<int> first_kernel_for(const LinearGroup& group, Extent tile, bool half_sm,
+                                    bool transposes) {
   for (int index = 0; index < std::ssize(kKernels); ++index) {
     const KernelRow& kernel = kKernels[index];
     if (tile.features <= kernel.max_features() && tile.tokens <= kernel.budget.max_tokens &&
-        suits(kernel, group)) {
+        suits(kernel, group, transposes)) {
       return half_sm && kernel.budget.blocks_per_sm < 2 ? std::nullopt : std::optional(index);
     }
   }
   return std::nullopt;
 }
 
-void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, LaunchShape& shape) {
+void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, int unit, LaunchShape& shape) {
   const LinearProblem& problem = group.first();
   TileGrid& grid = shape.grid;
   grid.problem = {static_cast<int>(problem.n), static_cast<int>(problem.m)};
   grid.k_tiles = static_cast<int>(ceil_div(problem.k, k_tile_depth(operands_of(group))));
-  grid.tile = {
-      std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), feature_unit(group))),
-      std::min(plan.tokens, round_up(grid.problem.tokens, kFragmentTokens))};
+  grid.tile = {std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), unit)),
+               std::min(plan.tokens, round_up(grid.problem.tokens, kFragmentTokens))};
   shape.layers = {};
   for (const LinearProblem& layer : group.outputs().subspan(1)) {
     const int first = round_up(grid.problem.features, grid.tile.features);
@@ -110,10 +118,53 @@ void count_repacked_bytes(const LinearGroup& group, LaunchShape& shape) {
   shape.repacked_x_bytes = problem.x.has_aligned_rows() ? 0 : problem.m * row_bytes;
   if (problem.quantize_x) shape.repacked_x_bytes = QuantizedX(problem).total_bytes;
   shape.repacked_weight_bytes = 0;
-  if (shape.weight_piece_bytes > 0) return;
+  if (shape.weight_piece_bytes > 0 || kKernels[shape.kernel].weights.is_transposed) return;
   for (const LinearProblem& layer : group.layers()) {
     if (!layer.weight.has_aligned_rows()) shape.repacked_weight_bytes += layer.n * row_bytes;
   }
+}
+
+// Lays a well-formed plan out, on a kernel that transposes the weights or on one that does not.
+const char* fit(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
+                bool transposes, LaunchShape& shape) {
+  const LinearProblem& problem = group.first();
+  const int split_k = plan.cluster.split_k;
+  const int resident_clusters = device.resident_clusters[plan.cluster.blocks()];
+  if (resident_clusters == 0) return "this stream's SMs cannot hold a cluster of that size";
+
+  cut_into_tiles(group, plan, feature_unit(group, transposes), shape);
+  const TileGrid& grid = shape.grid;
+  if (split_k > grid.k_tiles) return "K is too short for that split";
+  if (std::int64_t{grid.cluster_tiles.features} * grid.cluster_tiles.tokens >
+      kMaxExtent / kMaxClusterBlocks) {
+    return "it would take too many tiles";
+  }
+  const std::optional<int> kernel = first_kernel_for(group, grid.tile, plan.half_sm, transposes);
+  if (!kernel) return "the tile's sums do not fit in the registers";
+  shape.kernel = *kernel;
+
+  const int cluster_tiles = grid.cluster_tile_count();
+  const bool is_persistent = !plan.half_sm && split_k == 1;
+  shape.clusters = is_persistent ? std::min(cluster_tiles, resident_clusters) : cluster_tiles;
+  const packed::Layout weight{problem.weight_format, problem.n, problem.k};
+  shape.format = problem.weight_format;
+  shape.feature_bytes = static_cast<double>(weight.rows_offset()) /
+                        static_cast<double>(weight.strips() * packed::kStripRows * grid.k_tiles);
+  const auto storage =
+      lay_out_storage({.kernel = kKernels[shape.kernel],
+                       .grid = grid,
+                       .weight = weight,
+                       .tiles_per_block = ceil_div(cluster_tiles, shape.clusters),
+                       .k_tiles_per_stage = plan.stage_k / k_tile_depth(operands_of(group)),
+                       .budget_bytes = plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes});
+  if (!storage) return "it does not fit in shared memory";
+  shape.storage = *storage;
+  shape.weight_piece_bytes = weight_piece_bytes(group, shape);
+  count_repacked_bytes(group, shape);
+  shape.loads_x_by_stage = code_bits(problem.weight_format.encoding) == 4 &&
+                           problem.k % kTileK == 0 &&
+                           problem.m <= std::min(grid.tile.tokens, 2 * kFragmentTokens);
+  return nullptr;
 }
 
 }  // namespace
@@ -123,14 +174,22 @@ Operands operands_of(const LinearGroup& group) {
   return group.first().weight_format.is_dense() ? Operands::kDense : Operands::kDecoded;
 }
 
+bool can_read_transposed(const LinearGroup& group) {
+  return std::ranges::all_of(group.layers(), [](const LinearProblem& layer) {
+    return layer.weight.transposed && layer.weight.alignment_bytes >= 16;
+  });
+}
+
 int feature_unit(const LinearGroup& group) {
-  return operands_of(group) == Operands::kDense ? 8 : packed::kStripRows;
+  return feature_unit(group, can_read_transposed(group));
 }
 
 int widest_tile_tokens(const LinearGroup& group) {
   int tokens = 0;
   for (const KernelRow& kernel : kKernels) {
-    if (suits(kernel, group)) tokens = std::max(tokens, kernel.budget.max_tokens);
+    if (suits(kernel, group, can_read_transposed(group))) {
+      tokens = std::max(tokens, kernel.budget.max_tokens);
+    }
   }
   return tokens;
 }
@@ -170,48 +229,17 @@ const char* obstacle(const LinearGroup& group, const DeviceDescription& device) 
 
 const char* lay_out(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
                     LaunchShape& shape) {
-  const LinearProblem& problem = group.first();
   if (const char* why = obstacle(group, device)) return why;
   if (const char* why = malformed(plan)) return why;
   if (const char* why = unsuited_to_format(group, plan)) return why;
-  const int split_k = plan.cluster.split_k;
-  if (split_k > 1 && problem.batch_invariant) return "batch_invariant=True rules out split-K";
-  const int resident_clusters = device.resident_clusters[plan.cluster.blocks()];
-  if (resident_clusters == 0) return "this stream's SMs cannot hold a cluster of that size";
-
-  cut_into_tiles(group, plan, shape);
-  const TileGrid& grid = shape.grid;
-  if (split_k > grid.k_tiles) return "K is too short for that split";
-  if (std::int64_t{grid.cluster_tiles.features} * grid.cluster_tiles.tokens >
-      kMaxExtent / kMaxClusterBlocks) {
-    return "it would take too many tiles";
+  if (plan.cluster.split_k > 1 && group.first().batch_invariant)
+    return "batch_invariant=True rules out split-K";
+  // A plan whose tiles do not suit the transposed kernels runs on a row-major copy.
+  if (can_read_transposed(group) && plan.rows % kMmaFeatures == 0 &&
+      fit(group, device, plan, /*transposes=*/true, shape) == nullptr) {
+    return nullptr;
   }
-  const std::optional<int> kernel = first_kernel_for(group, grid.tile, plan.half_sm);
-  if (!kernel) return "the tile's sums do not fit in the registers";
-  shape.kernel = *kernel;
-
-  const int cluster_tiles = grid.cluster_tile_count();
-  const bool is_persistent = !plan.half_sm && split_k == 1;
-  shape.clusters = is_persistent ? std::min(cluster_tiles, resident_clusters) : cluster_tiles;
-  const packed::Layout weight{problem.weight_format, problem.n, problem.k};
-  shape.format = problem.weight_format;
-  shape.feature_bytes = static_cast<double>(weight.rows_offset()) /
-                        static_cast<double>(weight.strips() * packed::kStripRows * grid.k_tiles);
-  const auto storage =
-      lay_out_storage({.kernel = kKernels[shape.kernel],
-                       .grid = grid,
-                       .weight = weight,
-                       .tiles_per_block = ceil_div(cluster_tiles, shape.clusters),
-                       .k_tiles_per_stage = plan.stage_k / k_tile_depth(operands_of(group)),
-                       .budget_bytes = plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes});
-  if (!storage) return "it does not fit in shared memory";
-  shape.storage = *storage;
-  shape.weight_piece_bytes = weight_piece_bytes(group, shape);
-  count_repacked_bytes(group, shape);
-  shape.loads_x_by_stage = code_bits(problem.weight_format.encoding) == 4 &&
-                           problem.k % kTileK == 0 &&
-                           problem.m <= std::min(grid.tile.tokens, 2 * kFragmentTokens);
-  return nullptr;
+  return fit(group, device, plan, /*transposes=*/false, shape);
 }
 
 std::int64_t repacked_stride(const LinearProblem& problem) { return round_up(problem.k, kTileK); }

@@ -6,7 +6,31 @@
 
 namespace torch_ops::sm90 {
 
-template <class Config>
+// How a weight lies: here as [N, K], so that one box holds a k-tile of all of a tile's features.
+struct RowMajor {
+  using Maps = OperandMaps;
+
+  static Maps map(Launch& launch, const void* weight, const LinearProblem& layer) {
+    return launch.map_dense_operand(weight, layer.weight, layer.n, launch.shape.grid.tile.features);
+  }
+  static __device__ __forceinline__ const CUtensorMap& choose(const Maps& maps, bool is_edge) {
+    return maps.choose(is_edge);
+  }
+
+  static __device__ __forceinline__ int loaded_features(WorkTile tile) { return tile.features; }
+
+  // Calls visit(offset in shared memory, column, row) for each box of the k-th k-tile.
+  static __device__ __forceinline__ void for_each_box(WorkTile tile, int k, auto visit) {
+    visit(0, k * kTileK, tile.first_feature);
+  }
+
+  // What the k-tile's `step`-th wgmma reads of an MMA tile.
+  static __device__ __forceinline__ auto operand(wgmma::Descriptor mma_tile, int step) {
+    return mma_tile.plus_bytes(step * kMmaKBytes);
+  }
+};
+
+template <class Config, class Order = RowMajor>
 struct DenseMultiplier {
   int consumer;
   bool threads_wrote_stages = false;
@@ -27,12 +51,12 @@ struct DenseMultiplier {
     };
     wgmma::begin_group();
 #pragma unroll
-    for (int byte = 0; byte < kSwizzleRowBytes; byte += kMmaKBytes) {
+    for (int step = 0; step < kSwizzleRowBytes / kMmaKBytes; ++step) {
 #pragma unroll
       for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
-        wgmma::multiply<typename Config::Element, kTokens>(sums[mma], weights(mma).plus_bytes(byte),
-                                                           k_tile.x_operand().plus_bytes(byte),
-                                                           /*accumulate=*/k > 0 || byte > 0);
+        wgmma::multiply<typename Config::Element, kTokens>(
+            sums[mma], Order::operand(weights(mma), step),
+            k_tile.x_operand().plus_bytes(step * kMmaKBytes), /*accumulate=*/k > 0 || step > 0);
       }
     }
     wgmma::commit_group();
@@ -41,7 +65,7 @@ struct DenseMultiplier {
   __device__ __forceinline__ void finish(typename Config::Accumulators& /*sums*/) const {}
 };
 
-template <class Config, class Scheduler>
+template <class Config, class Scheduler, class Order = RowMajor>
 class DenseWeights {
  public:
   // A gated layer's up weight follows its gate's.
@@ -52,15 +76,13 @@ class DenseWeights {
     bool evict_first;
   };
   struct Maps {
-    OperandMaps weights[kMatrices];
+    typename Order::Maps weights[kMatrices];
   };
 
   static void describe(Launch& launch, Params& params, Maps& maps) {
     params = {launch.prefetched_k_tiles(), launch.evicts_weight_first()};
     for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
-      const LinearProblem& layer = launch.group.layers()[i];
-      maps.weights[i] = launch.map_dense_operand(launch.pointers[i].weight, layer.weight, layer.n,
-                                                 launch.shape.grid.tile.features);
+      maps.weights[i] = Order::map(launch, launch.pointers[i].weight, launch.group.layers()[i]);
     }
   }
 
@@ -86,7 +108,9 @@ class DenseWeights {
 #pragma unroll 1
       for (int k = range.first; k < end; ++k) {
         for (int w = 0; w < Config::kWeights; ++w) {
-          tma::prefetch_to_l2(map(tile, w), k * kTileK, tile.first_feature, policy);
+          Order::for_each_box(tile, k, [&](int /*offset*/, int column, int row) {
+            tma::prefetch_to_l2(map(tile, w), column, row, policy);
+          });
         }
       }
     }
@@ -99,10 +123,12 @@ class DenseWeights {
         tile.first_feature = warp_uniform(tile.first_feature);
         tile.features = warp_uniform(tile.features);
         if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
-        const int bytes = Config::kWeights * tile.features * kSwizzleRowBytes;
+        const int bytes = Config::kWeights * Order::loaded_features(tile) * kSwizzleRowBytes;
         producer.load_tile(bytes, [&](KTile k_tile, int k, auto copy) {
           for (int w = 0; w < Config::kWeights; ++w) {
-            copy(k_tile.weight(w), map(tile, w), k * kTileK, tile.first_feature);
+            Order::for_each_box(tile, k, [&](int offset, int column, int row) {
+              copy(k_tile.weight(w) + offset, map(tile, w), column, row);
+            });
           }
         });
       });
@@ -111,12 +137,13 @@ class DenseWeights {
   }
 
   __device__ __forceinline__ void with_multiplier(WorkTile /*tile*/, int consumer, auto run) const {
-    run(DenseMultiplier<Config>{consumer});
+    run(DenseMultiplier<Config, Order>{consumer});
   }
 
  private:
   __device__ __forceinline__ const CUtensorMap& map(WorkTile tile, int weight) const {
-    return maps_.weights[tile.layer + weight].choose(tile.features < block_.grid.tile.features);
+    return Order::choose(maps_.weights[tile.layer + weight],
+                         tile.features < block_.grid.tile.features);
   }
 
   const Block& block_;

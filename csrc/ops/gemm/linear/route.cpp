@@ -12,7 +12,7 @@
 namespace torch_ops::ops::linear {
 
 LinearRoute linear_route(c10::Device device, at::ScalarType dtype,
-                         [[maybe_unused]] bool is_transposed,
+                         [[maybe_unused]] bool has_unaligned_transpose,
                          [[maybe_unused]] bool batch_invariant) {
   if (!is_supported(dtype)) return {Backend::kNone, "our operators do not take this dtype"};
   if (device.is_meta()) return {Backend::kMeta};
@@ -20,8 +20,9 @@ LinearRoute linear_route(c10::Device device, at::ScalarType dtype,
 #ifdef TORCH_OPS_WITH_CUDA
   if (device.is_cuda()) {
     const c10::cuda::CUDAGuard guard(device);
-    const char* why = why_always_cublaslt({to_dtype(dtype), is_transposed, batch_invariant},
-                                          describe_device(c10::cuda::getCurrentCUDAStream()));
+    const char* why =
+        why_always_cublaslt({to_dtype(dtype), has_unaligned_transpose, batch_invariant},
+                            describe_device(c10::cuda::getCurrentCUDAStream()));
     if (why == nullptr) return {Backend::kHopper};
     return {batch_invariant ? Backend::kNone : Backend::kCublasLt, why};
   }

@@ -17,7 +17,7 @@ struct LinearRoute {
   std::string reason = {};  // For kNone and kCublasLt.
 };
 
-LinearRoute linear_route(c10::Device device, at::ScalarType dtype, bool is_transposed,
+LinearRoute linear_route(c10::Device device, at::ScalarType dtype, bool has_unaligned_transpose,
                          bool batch_invariant);
 
 }  // namespace torch_ops::ops::linear

@@ -27,12 +27,13 @@ const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& dev
 // What picks a layer's back end before its sizes are known.
 struct LayerKind {
   DType dtype;
-  bool has_transposed_weight;
+  bool has_unaligned_transpose;  // The weight lies as [K, N], in rows that TMA cannot address.
   bool batch_invariant;
 };
 
 // Why choose_plan never gives such a layer to the Hopper kernel. If null, that kernel gets every
 // group and activation, and the plain product at all sizes but those where cuBLASLt is faster.
+// A few rows of float32 may still go to their own kernel.
 const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device);
 
 struct PlanChoice {

@@ -26,9 +26,11 @@ TORCH_OPS_HOST_DEVICE constexpr int k_tile_depth(Operands operands) {
 struct WeightPathKind {
   Operands operands = Operands::kDense;
   int copier_warps = 0;  // That stand in for TMA where it cannot address a weight.
+  bool is_transposed = false;
 };
 inline constexpr WeightPathKind kDenseWeights{};
 inline constexpr WeightPathKind kUnalignedWeights{.copier_warps = 3};
+inline constexpr WeightPathKind kTransposedWeights{.is_transposed = true};
 inline constexpr WeightPathKind kPackedWeights{Operands::kDecoded};
 inline constexpr WeightPathKind kFloat8Weights{Operands::kFloat8};
 
@@ -136,6 +138,16 @@ inline constexpr auto kKernels = [] {
       KernelRow{kFloat8Weights, kSiblings, kStandard, {3, 1, 128, 1, 160}, {64, 16}},
       KernelRow{kFloat8Weights, kOneLayer, kGated, {1, 2, 64, 2}, {16, 16}},
       KernelRow{kFloat8Weights, kOneLayer, kGated, {2, 2, 112, 1, 240}, {64, 16}},
+
+      // The dense tiles again, with half as many widths.
+      KernelRow{kTransposedWeights, kOneLayer, kStandard, {1, 1, 32, 2}},
+      KernelRow{kTransposedWeights, kSiblings, kStandard, {1, 1, 256, 2}, {16, 16}},
+      KernelRow{kTransposedWeights, kSiblings, kStandard, {2, 1, 96, 2}, {16, 16}},
+      KernelRow{kTransposedWeights, kSiblings, kStandard, {2, 1, 256, 1}, {112, 16}},
+      KernelRow{kTransposedWeights, kSiblings, kStandard, {3, 1, 192, 1, 152}, {16, 16}},
+      KernelRow{kTransposedWeights, kSiblings, kStandard, {2, 2, 192, 1, 240}, {16, 16}},
+      KernelRow{kTransposedWeights, kOneLayer, kGated, {1, 2, 128, 2}, {16, 16}},
+      KernelRow{kTransposedWeights, kOneLayer, kGated, {2, 2, 192, 1, 240}, {16, 16}},
   };
 }();
 

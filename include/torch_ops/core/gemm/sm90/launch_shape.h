@@ -33,6 +33,9 @@ struct LaunchShape {
 
 Operands operands_of(const LinearGroup& group);
 
+// Whether all weights lie as [K, N], in rows that TMA can address.
+bool can_read_transposed(const LinearGroup& group);
+
 // What a tile's features are a multiple of.
 int feature_unit(const LinearGroup& group);
 
