@@ -71,7 +71,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
 
     calls = {name: call_of(attention) for name, attention in contenders.items()}
     us = _timing.race(calls, len(caches), rounds)
-    us["floor"] = case.cache_bytes / _timing.DRAM_BYTES_PER_US
+    us["floor"] = _timing.dram_us(case.cache_bytes)
     return {**case._asdict(), "us": command.rounded(us)}
 
 

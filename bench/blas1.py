@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench import command
 from torch_ops import dot, saxpy_, scale_
-from torch_ops._timing import DRAM_BYTES_PER_US, Call, race
+from torch_ops._timing import Call, dram_us, race
 
 Operation = Callable[[Tensor, Tensor], Tensor]
 
@@ -57,7 +57,7 @@ def measure(name: str, size: int, dtype: torch.dtype, layout: str, rounds: int) 
     def call_of(operation: Operation) -> Call:
         return lambda index: operation(xs[index % sets], ys[index % sets])
 
-    floor = case.passes * size * dtype.itemsize / DRAM_BYTES_PER_US
+    floor = dram_us(case.passes * size * dtype.itemsize)
     calls = {"torch": call_of(case.torch), "ours": call_of(case.ours)}
     return {"floor": floor} | race(calls, max(sets, 4), rounds)
 

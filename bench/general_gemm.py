@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bench import command
 from torch_ops import gemm
-from torch_ops._timing import DRAM_BYTES_PER_US, FLOP_PER_US, Call, race
+from torch_ops._timing import Call, dram_us, race, tensor_core_us
 
 # [batch,] M, N, K
 Shape = tuple[int, ...]
@@ -27,8 +27,8 @@ SKINNY = [
     (64, 64, 65536),
 ]
 BATCHED = [(256, 128, 128, 64), (16, 1024, 1024, 128)]
-# The data sheet's rate for fp32 without tensor cores, and for fp64 with them.
-WIDE_FLOP_PER_US = 67e6
+# How much longer an H100 takes for fp32 without tensor cores, and for fp64 with them.
+WIDE_SLOWDOWN = 800 / 67
 
 
 def shape_argument(text: str) -> Shape:
@@ -57,8 +57,8 @@ def measure(shape: Shape, layout: str, dtype: torch.dtype, rounds: int) -> dict[
     products = math.prod(batch)
     input_bytes = products * (m + n) * k * dtype.itemsize
     floor = max(
-        (input_bytes + products * m * n * dtype.itemsize) / DRAM_BYTES_PER_US,
-        2 * products * m * n * k / (FLOP_PER_US if dtype.itemsize == 2 else WIDE_FLOP_PER_US),
+        dram_us(input_bytes + products * m * n * dtype.itemsize),
+        tensor_core_us(2 * products * m * n * k) * (1 if dtype.itemsize == 2 else WIDE_SLOWDOWN),
     )
     count = max(2, min(64, round(2000 / floor)))
     sets = max(2, min(count, round(400e6 / input_bytes)))

@@ -70,8 +70,8 @@ def check(name: str, contender: Contender, x: Tensor) -> None:
 
 
 def floor_us(name: str, weight_bytes: int, m: int, n: int, k: int) -> float:
-    rate = _timing.FLOP_PER_US * (2 if SCHEMES[name].quantize_x else 1)
-    return max((weight_bytes + 2 * m * (n + k)) / _timing.DRAM_BYTES_PER_US, 2 * m * n * k / rate)
+    tensor_us = _timing.tensor_core_us(2 * m * n * k) / (2 if SCHEMES[name].quantize_x else 1)
+    return max(_timing.dram_us(weight_bytes + 2 * m * (n + k)), tensor_us)
 
 
 def measure(

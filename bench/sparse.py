@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from bench import command, cusparse, sparse_matrices
-from torch_ops._timing import DRAM_BYTES_PER_US, race
+from torch_ops._timing import dram_us, race
 from torch_ops.sparse import CsrMatrix, spmm, spmv
 from torch_ops.sparse._matrix import Backend
 
@@ -101,7 +101,7 @@ def measure(a: Tensor, matrix: CsrMatrix, width: int, rounds: int) -> dict[str, 
     if not gap.abs() <= 10 * torch.finfo(a.dtype).eps * (left * magnitude).abs().sum():
         sys.exit(f"the transposed product is off by {gap:.3g}")
 
-    floor = (csr_bytes(a) + x.nbytes + out.nbytes) / DRAM_BYTES_PER_US
+    floor = dram_us(csr_bytes(a) + x.nbytes + out.nbytes)
     count = max(1, min(50, round(500 / floor)))
     calls = {name: functools.partial(lambda f, _: f(), each) for name, each in products.items()}
     return {"floor": floor, "torch": queued_us(lambda: a @ x, count)} | race(calls, count, rounds)

@@ -7,17 +7,30 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from torch_ops import _C
+
 Call = Callable[[int], object]
 """One call of a contender. The argument counts the calls of a chain and picks the weight."""
 
-# Measured on an H100: a pure read, and cuBLAS's best rate in 16 bits.
-DRAM_BYTES_PER_US = 3.24e6
-FLOP_PER_US = 800e6
+
+def dram_us(bytes_moved: float) -> float:
+    """On the current GPU, at the rate of a pure read."""
+    return bytes_moved / _current_gpu().rates.dram_bytes_per_us
+
+
+def tensor_core_us(flop: float) -> float:
+    """On the current GPU, at cuBLAS's best rate in 16 bits."""
+    gpu = _current_gpu()
+    return flop / (gpu.sm_count * gpu.rates.flop_per_sm_us)
+
+
+def _current_gpu() -> _C.DeviceDescription:
+    return _C.describe_device(torch.cuda.current_stream().cuda_stream)
 
 
 def floor_us(m: int, n: int, k: int) -> float:
-    """The time that an H100 cannot beat for a 16-bit product."""
-    return max(2 * (n * k + m * k + m * n) / DRAM_BYTES_PER_US, 2 * m * n * k / FLOP_PER_US)
+    """The time that the current GPU cannot beat for a 16-bit product."""
+    return max(dram_us(2 * (n * k + m * k + m * n)), tensor_core_us(2 * m * n * k))
 
 
 def random_weights(n: int, k: int, dtype: torch.dtype, most: int = 1000) -> list[Tensor]:

@@ -21,8 +21,8 @@ NATIVE = {
 }
 # A module may import those of earlier layers. One that is not listed is a family.
 PYTHON = [
-    {"_build_info", "_C", "_ops", "_atomic_write", "_cache_directory", "_timing"},
-    {"_activations", "_allocation", "_numbers", "_route", "_support", "_toolkit"},
+    {"_build_info", "_C", "_ops", "_atomic_write", "_cache_directory"},
+    {"_activations", "_allocation", "_numbers", "_route", "_support", "_timing", "_toolkit"},
     {"packing"},
     {"a family"},
     {"_integration", "nn", "tuning"},
