@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_ops._ops import Backend, LinearRoute, linear_route
 
-TMA_ELEMENTS = 8  # What a 16-bit stride has to be a multiple of.
+TMA_ELEMENTS = 8  # What the distance between 16-bit rows has to be a multiple of.
 
 # A device's answer never changes, and eager fusion asks at every call.
 route_for = functools.cache(linear_route)
@@ -23,10 +23,14 @@ def route_of(weight: Tensor, batch_invariant: bool, device: torch.device) -> Lin
         and dtype is not torch.float64
     ):
         dtype = torch.get_autocast_dtype(device.type)
-    is_transposed = weight.stride(0) == 1 and weight.stride(1) != 1 and weight.size(1) != 1
-    return route_for(
-        device, dtype, is_transposed and weight.stride(1) % TMA_ELEMENTS != 0, batch_invariant
-    )
+    return route_for(device, dtype, has_unaligned_transpose(weight), batch_invariant)
+
+
+def has_unaligned_transpose(weight: Tensor) -> bool:
+    """Whether it lies as [K, N], and TMA cannot address its rows or those of a contiguous x."""
+    k, stride = weight.size(1), weight.stride(1)
+    is_transposed = weight.stride(0) == 1 and stride != 1 and k != 1
+    return is_transposed and (stride % TMA_ELEMENTS != 0 or k % TMA_ELEMENTS != 0)
 
 
 def fuses_epilogues(route: LinearRoute) -> bool:

@@ -241,6 +241,9 @@ def linear_multi(draw, operands):
         [operands[f"{of} {i}"] for i in range(len(widths))] for of in ("weight", "bias")
     )
     mode = draw_mode(operands, operands["x"], weights) if any(widths) else {}
+    # Plans are listed for the first launch, and the float32 kernel may refuse the second's layouts.
+    if dtype is torch.float32 and len(weights) > 4 and mode.get("plan", "").startswith("sm90"):
+        del mode["plan"]
     with may_be_refused(operands, mode, if_given=any(bias is not None for bias in biases)):
         results = operands.run(
             lambda: torch_ops.linear_multi(operands["x"], weights, biases, **mode),

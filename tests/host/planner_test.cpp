@@ -179,6 +179,7 @@ TEST(Planner, TakesFloat32ForFewRowsOrLittleWork) {
   EXPECT_FALSE(picks_cublaslt(float32(8, 6144, 4096)));
   EXPECT_FALSE(picks_cublaslt(float32(40, 256, 576)));
   EXPECT_FALSE(picks_cublaslt(float32(12, 256, 576)));
+  EXPECT_FALSE(picks_cublaslt(float32(14, 8192, 3072)));
   EXPECT_TRUE(picks_cublaslt(float32(32, 6144, 4096)));
   EXPECT_TRUE(picks_cublaslt(float32(1, 64, 28672))) << "it would leave most SMs idle";
   EXPECT_TRUE(picks_cublaslt(float32(8, 6144, 4098)));
@@ -198,6 +199,15 @@ TEST(Planner, NeedsNoWorkspaceForAlignedInputsOfAnyN) {
     const sm90::LaunchShape shape = chosen_shape(bf16(16, n, 768));
     EXPECT_EQ(shape.repacked_x_bytes + shape.repacked_weight_bytes, 0);
   }
+}
+
+TEST(TunedPlans, LeaveTf32ItsTensorCores) {
+  const Plan plan = parse_plan("sm90_8x8x128_cluster1x1_split1_half");
+  const TunedPlans tuned({{"H100", 132, DType::kFloat32, 64, 128, 1, 8, plan}});
+  LinearProblem problem = float32(8, 64, 128);
+  EXPECT_NE(tuned.find(problem, h100()), nullptr);
+  problem.allow_tf32 = true;
+  EXPECT_EQ(tuned.find(problem, h100()), nullptr);
 }
 
 TEST(TunedPlans, ApplyToTheirRangeOnTheirGpu) {

@@ -16,6 +16,7 @@ from tests.support.oracle import (
     run_python,
 )
 from torch_ops import nn
+from torch_ops._route import has_unaligned_transpose
 
 transformers = pytest.importorskip("transformers")
 
@@ -262,3 +263,11 @@ def test_a_report_pickled_without_the_shares_still_prints():
     report = nn.accelerate(Glu())
     del report.matrix_weights, report.unserved
     assert "Replaced: 3" in str(pickle.loads(pickle.dumps(report)))
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "expected"), [(200, 256, False), (203, 256, True), (200, 259, True)]
+)
+def test_a_transposed_weight_needs_both_sides_in_eights(n, k, expected):
+    assert has_unaligned_transpose(torch.empty(k, n).t()) == expected
+    assert not has_unaligned_transpose(torch.empty(n, k))

@@ -205,7 +205,9 @@ def _operand_orders(node: Node, op: Op) -> list[tuple[Node, Node]]:
 def _route_of(layer: dict[str, Any]) -> _ops.LinearRoute:
     x, weight = layer["x"].meta["val"], layer["weight"].meta["val"]
     is_transposed = "format" not in layer and not _same(weight.stride(1), 1)
-    is_unaligned = is_transposed and not _same(weight.stride(1) % _route.TMA_ELEMENTS, 0)
+    is_unaligned = is_transposed and not all(
+        _same(row % _route.TMA_ELEMENTS, 0) for row in (weight.stride(1), weight.size(1))
+    )
     return _route.route_for(x.device, x.dtype, is_unaligned, layer["batch_invariant"])
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from torch_ops._ops import Backend, LinearRoute, explain_packed
-from torch_ops._route import TMA_ELEMENTS, fuses_epilogues, route_for, route_of
+from torch_ops._route import fuses_epilogues, has_unaligned_transpose, route_for, route_of
 from torch_ops.nn._fused_calls import activation_name, is_intercepted
 from torch_ops.nn._fusion_sites import Gating, Sites, layer_name
 from torch_ops.nn._linear import Linear, matrix_of
@@ -68,7 +68,7 @@ class Survey:
         elif route.backend == Backend.CUBLASLT:
             outcome = f"on cuBLASLt and no faster, since {route.reason}"
             if isinstance(layer, Linear) and self._gains_from_autocast(layer):
-                outcome += "; a few rows run on our float32 kernel"
+                outcome += "; a few rows may run on our float32 kernel"
         else:
             note = {Backend.CPU: ": no faster there", Backend.META: ": no device yet"}
             self._found.replaced[name] = where + note.get(route.backend, "")
@@ -118,8 +118,8 @@ class Survey:
         device = _device_of(layer)
         if device.type != "cuda" or layer.weight.dtype is not torch.float32:
             return False
-        is_transposed = not (isinstance(layer, Linear) or isinstance(layer.weight, PackedWeight))
-        is_unaligned = is_transposed and layer.weight.stride(0) % TMA_ELEMENTS != 0
+        is_matrix = layer.weight.dim() == 2
+        is_unaligned = is_matrix and has_unaligned_transpose(matrix_of(layer).detach())
         route = route_for(device, torch.bfloat16, is_unaligned, self._batch_invariant)
         return route.backend == Backend.HOPPER
 

@@ -111,7 +111,8 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
   if (!problem.weight_format.is_dense()) {
     // It needs the codes untiled first, which only a small weight and a long x repay.
     const bool repays = problem.m >= 8192 && problem.n * problem.k <= 8 << 20 && problem.n >= 1024;
-    return repays && cublaslt::float8_obstacle(group) == nullptr
+    // A partition may not hold the clusters of any of its FP8 kernels.
+    return repays && !device.is_partition && cublaslt::float8_obstacle(group) == nullptr
                ? "cuBLASLt's FP8 kernels are faster for this many tokens"
                : nullptr;
   }
@@ -179,7 +180,7 @@ const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& dev
 const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device) {
   if (const char* why = sm90::obstacle(kind.dtype, device)) return why;
   if (kind.has_unaligned_transpose && !kind.batch_invariant) {
-    return "the Hopper kernel would have to copy this transposed weight";
+    return "the Hopper kernel would have to copy an operand of this transposed layer";
   }
   return nullptr;
 }
@@ -188,6 +189,10 @@ PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device
   const LinearProblem& problem = group.first();
   if (const auto plan = sm90::float32::plan_that_beats_cublaslt(group, device)) {
     return {*plan, "float32 with few rows"};
+  }
+  if (problem.dtype == DType::kFloat32 && problem.weight_format.is_dense() &&
+      device.sm90_obstacle.empty() && !problem.batch_invariant) {
+    return {CublasLtPlan{}, "the float32 kernel would be slower, or does not take this call"};
   }
   const bool copies_weight = group.has_transposed_weight() && !sm90::can_read_transposed(group);
   const char* why =

@@ -13,7 +13,9 @@ bool resembles_measurement(const LinearProblem& problem, const Plan& plan) {
   const auto alike = [](const MatrixLayout& a, const MatrixLayout& b) {
     return !a.transposed && a.has_aligned_rows() == b.has_aligned_rows();
   };
-  return !problem.quantize_x && alike(problem.x, measured.x) &&
+  const bool forgoes_tf32 = problem.dtype == DType::kFloat32 && problem.allow_tf32 &&
+                            std::holds_alternative<Sm90Plan>(plan);
+  return !problem.quantize_x && !forgoes_tf32 && alike(problem.x, measured.x) &&
          (problem.weight_format.is_packed() || alike(problem.weight, measured.weight)) &&
          alike(problem.out, measured.out) &&
          (std::holds_alternative<Sm90Plan>(plan) ||

@@ -43,12 +43,13 @@ double estimate_us(const LinearProblem& layer, std::int64_t rows, int warps,
 
 // It has a good kernel for a single row, and otherwise multiplies 32 at a time.
 double cublaslt_us(const LinearProblem& layer, const DeviceDescription& device) {
-  constexpr double kProductsPerSmUs = 16e6 / 132;
+  const bool is_underfilled = layer.m <= 16 && layer.k < 8192;
+  const double products_per_sm_us = (is_underfilled ? 12e6 : 16e6) / 132;
   const double launch_us = layer.m == 1 || layer.k < kWarpK ? 2.5 : 4;
   if (layer.m == 1) return launch_us + 1.1 * dram_us(layer.n, layer.k, device);
   const double products =
       static_cast<double>(round_up(layer.m, 32) * layer.n) * static_cast<double>(layer.k);
-  return launch_us + products / (kProductsPerSmUs * device.sm_count);
+  return launch_us + products / (products_per_sm_us * device.sm_count);
 }
 
 }  // namespace

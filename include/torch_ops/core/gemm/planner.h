@@ -27,13 +27,15 @@ const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& dev
 // What picks a layer's back end before its sizes are known.
 struct LayerKind {
   DType dtype;
-  bool has_unaligned_transpose;  // The weight lies as [K, N], in rows that TMA cannot address.
+  // The weight lies as [K, N], and TMA cannot address its rows or those of a contiguous x.
+  bool has_unaligned_transpose;
   bool batch_invariant;
 };
 
 // Why choose_plan never gives such a layer to the Hopper kernel. If null, that kernel gets every
 // group and activation, and the plain product at all sizes but those where cuBLASLt is faster.
-// A few rows of float32 may still go to their own kernel.
+// Two things depend on the call: a few rows of float32 may go to their own kernel, and a transposed
+// weight goes to cuBLASLt if it or x lies off a 16-byte boundary.
 const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device);
 
 struct PlanChoice {
