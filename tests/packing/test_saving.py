@@ -84,5 +84,5 @@ def test_a_file_of_version_1_still_loads():
 
 def test_safetensors_is_told_to_unpack(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
-    with pytest.raises(RuntimeError, match=r"nn\.unpack"):
+    with pytest.raises(RuntimeError, match=r"Call \.unpack\(\) first.*save_pretrained"):
         safetensors.save_file({"w": pack(torch.ones(4, 32), "int8")}, tmp_path / "file")
