@@ -45,15 +45,21 @@ class Prices:
 
 
 def operands_of(race: dict[str, Any]) -> str:
+    if race.get("dtype") == "float32":
+        return "float32"  # Its kernel has a model of its own.
     if race.get("quantize_x"):
         return "float8"
     return "decoded" if race.get("format") else "dense"
 
 
-def trial_of(race: dict[str, Any], plan: str) -> tuple[Any, ...]:
+def workload_of(race: dict[str, Any]) -> _C.Workload:
     format = WeightFormat(*race["format"]).native() if race.get("format") else None
-    options = (race.get("quantize_x", False), race.get("gated", False))
-    return (race["m"], race["n"], race["k"], format, *options, plan)
+    flags = ("is_transposed", "activates", "adds_residual", "batch_invariant")
+    return _C.Workload(
+        *(race["m"], race["n"], race["k"], format),
+        *(race.get("quantize_x", False), race.get("gated", False), race.get("siblings", ())),
+        *(race.get(flag, False) for flag in flags),
+    )
 
 
 class Races:
@@ -64,7 +70,7 @@ class Races:
     ) -> None:
         self.names, self.defaults = names, Prices("dense").listed
         rows = [
-            (index, trial_of(race, plan), us)
+            (index, (workload_of(race), plan), us)
             for index, race in enumerate(races)
             for plan, us in race["us"].items()
             if plan.startswith("sm90")
@@ -132,7 +138,10 @@ def main() -> None:
     sweeps = [json.loads(path.read_text()) for path in arguments.sweeps]
     for operands in DEFINITIONS:
         timings = [
-            race for each in sweeps for race in each["races"] if operands_of(race) == operands
+            race
+            for each in sweeps
+            for race in each["races"]
+            if operands_of(race) == operands and any(plan.startswith("sm90") for plan in race["us"])
         ]
         if not timings:
             continue

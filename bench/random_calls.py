@@ -9,7 +9,7 @@ import collections
 import functools
 import random
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -82,8 +82,27 @@ def random_cases(count: int, seed: int) -> Iterator[Case]:
             yield case
 
 
-def ours(case: Case, biases: Sequence[Tensor | None], residual: Tensor | None) -> Product:
-    mode: dict[str, Any] = {"batch_invariant": case.batch_invariant}
+class Operands(NamedTuple):
+    x: Tensor
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor | None]
+    residual: Tensor | None
+
+
+def random_operands(case: Case) -> Operands:
+    randn = functools.partial(torch.randn, device="cuda", dtype=getattr(torch, case.dtype))
+    weights = [randn(n, case.k) * case.k**-0.5 for n in case.widths]
+    if case.is_transposed:
+        weights = [each.t().contiguous().t() for each in weights]
+    biases = [randn(n) if case.has_bias else None for n in case.widths]
+    residual = randn(case.m, case.widths[0]) if case.has_residual else None
+    return Operands(randn(case.m, case.k), weights, biases, residual)
+
+
+def ours(
+    case: Case, biases: Sequence[Tensor | None], residual: Tensor | None, plan: str | None = None
+) -> Product:
+    mode: dict[str, Any] = {"batch_invariant": case.batch_invariant, "plan": plan}
     if case.op == "gemm":
         return lambda x, weights: [torch_ops.gemm(x, weights[0].t(), residual)]
     if case.op == "linear_multi":
@@ -125,29 +144,29 @@ def check(
             raise SystemExit(f"ours is off by {error:.3g} for {case}")
 
 
-def measure(case: Case, rounds: int) -> dict[str, float]:
-    randn = functools.partial(torch.randn, device="cuda", dtype=getattr(torch, case.dtype))
-    x, residual = randn(case.m, case.k), None
-    weights = [randn(n, case.k) * case.k**-0.5 for n in case.widths]
-    if case.is_transposed:
-        weights = [each.t().contiguous().t() for each in weights]
-    if case.has_residual:
-        residual = randn(case.m, case.widths[0])
-    biases = [randn(n) if case.has_bias else None for n in case.widths]
-    check(case, x, weights, biases, residual)
-
+def racer(
+    case: Case, operands: Operands
+) -> Callable[[Mapping[str, Product], int], dict[str, float]]:
+    """A function that races products for some rounds, each in a chain over copies of the weights."""
     count = max(2, min(32, round(500 / _timing.floor_us(case.m, sum(case.widths), case.k))))
-    layers = [[each.clone() for each in weights] for _ in range(count)]
+    layers = [[each.clone() for each in operands.weights] for _ in range(count)]
+    flush = _timing.l2_flusher()  # These few copies of a small weight would stay in L2.
 
     def call_of(product: Product) -> _timing.Call:
-        return lambda index: product(x, layers[index])
+        return lambda index: product(operands.x, layers[index])
 
-    makers = {"torch": pytorchs, "ours": ours}
-    calls = {name: call_of(make(case, biases, residual)) for name, make in makers.items()}
-    flush = _timing.l2_flusher()  # These few copies of a small weight would stay in L2.
-    us = _timing.race(calls, count, rounds, flush)
-    is_loss = us["torch"] < LEAST_RATIO * us["ours"]
-    return _timing.race(calls, count, 5 * rounds, flush) if is_loss else us
+    return lambda products, rounds: _timing.race(
+        {name: call_of(product) for name, product in products.items()}, count, rounds, flush
+    )
+
+
+def measure(case: Case, rounds: int) -> dict[str, float]:
+    operands = random_operands(case)
+    check(case, *operands)
+    race = racer(case, operands)
+    products = {"torch": pytorchs(case, *operands[2:]), "ours": ours(case, *operands[2:])}
+    us = race(products, rounds)
+    return race(products, 5 * rounds) if us["torch"] < LEAST_RATIO * us["ours"] else us
 
 
 def summary(ratios: Sequence[tuple[float, Case]]) -> str:

@@ -1,6 +1,7 @@
 """Times many plans on many layers, as data for bench.fit_cost_model.
 
 python -m bench.sweep_plans build/sweep.json
+python -m bench.sweep_plans build/calls_sweep.json --calls 600 --plans 9 --seed 100
 python -m bench.sweep_plans build/packed_sweep.json --packed
 """
 
@@ -17,11 +18,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from bench import workloads
+from bench import random_calls, workloads
 from bench.packed_contenders import SCHEMES
 from torch_ops import _C, _timing, gated_linear, linear, tuning
 from torch_ops._timing import floor_us
-from torch_ops.tuning._tuner import PlanStopwatch
+from torch_ops.tuning._layers import Layer
+from torch_ops.tuning._stopwatch import PlanStopwatch
 from torch_ops.tuning._weight_format import WeightFormat
 
 # Beside the listed layers: other models' projections and tensor-parallel shards.
@@ -102,7 +104,7 @@ def packed_races(count: int, draw: random.Random) -> Iterator[dict[str, Any]]:
 
 def dense_races(most_plans: int, draw: random.Random) -> Iterator[dict[str, Any]]:
     for (n, k), sizes in tqdm(choose_workloads(draw).items(), unit="layer"):
-        stopwatch = PlanStopwatch(n, k, torch.bfloat16)
+        stopwatch = PlanStopwatch(Layer(n, k, torch.bfloat16))
         for m in sizes:
             x = stopwatch.inputs(m)
             own = [plan for plan in stopwatch.plans(x) if plan.startswith("sm90")]
@@ -113,17 +115,61 @@ def dense_races(most_plans: int, draw: random.Random) -> Iterator[dict[str, Any]
         torch.cuda.empty_cache()
 
 
+def call_race(case: random_calls.Case, count: int, draw: random.Random) -> dict[str, Any]:
+    """PyTorch and cuBLASLt race too, for the planner's rules on when to hand a call over."""
+    x, weights, biases, residual = operands = random_calls.random_operands(case)
+    is_gated, is_multi = case.op == "gated_linear", case.op == "linear_multi"
+    options: dict[str, Any] = {"activation": case.activation, "residual": residual}
+    ranked = tuning.plans(
+        x,
+        weights if is_multi else weights[0],
+        None if is_multi else biases[0],
+        up_weight=weights[1] if is_gated else None,
+        batch_invariant=case.batch_invariant,
+        **options,
+    )
+    own = [plan for plan in ranked if plan.startswith("sm90")]
+    best_of_kinds = {plan.rpartition("_")[2]: plan for plan in reversed(own[: 10 * count])}
+    plans = {*some_of(own, count, draw), *best_of_kinds.values(), *{"cublaslt"} & {*ranked}}
+    products = {
+        plan: random_calls.ours(case, biases, residual, plan)
+        for plan in draw.sample(sorted(plans), len(plans))
+    }
+    products["torch"] = random_calls.pytorchs(case, biases, residual)
+    return {
+        **{"m": case.m, "n": case.widths[0], "k": case.k, "dtype": case.dtype, "gated": is_gated},
+        "siblings": case.widths[1:] if is_multi else (),
+        "is_transposed": case.is_transposed,
+        "has_bias": case.has_bias,
+        "activates": case.activation is not None,
+        "adds_residual": case.has_residual,
+        "batch_invariant": case.batch_invariant,
+        "us": random_calls.racer(case, operands)(products, 3),
+    }
+
+
+def call_races(calls: int, count: int, seed: int) -> Iterator[dict[str, Any]]:
+    draw = random.Random(seed)
+    for case in tqdm([*random_calls.random_cases(calls, seed)], unit="call"):
+        yield call_race(case._replace(op="linear") if case.op == "gemm" else case, count, draw)
+        torch.cuda.empty_cache()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument(
         "--packed", action="store_true", help="packed weights instead of dense ones"
     )
+    parser.add_argument("--calls", type=int, help="so many random calls instead of those layers")
     parser.add_argument("--plans", type=int, default=36, help="of the best-ranked, for each M")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    sweep = packed_races if arguments.packed else dense_races
-    races = list(sweep(arguments.plans, random.Random(arguments.seed)))
+    if arguments.calls:
+        races = list(call_races(arguments.calls, arguments.plans, arguments.seed))
+    else:
+        sweep = packed_races if arguments.packed else dense_races
+        races = list(sweep(arguments.plans, random.Random(arguments.seed)))
     device = _C.describe_device(0)
     arguments.out.write_text(
         json.dumps({"resident_clusters": device.resident_clusters, "races": races})

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from bench import command
 from bench.model import show
 from bench.model_cases import Model, Row, alternating, load_models, peak_mb, wall_seconds
+from torch_ops import nn
 
 PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
 CHECKPOINTING: dict[str, dict[str, object] | None] = {
@@ -48,6 +49,11 @@ def main() -> None:
         steps = {name: functools.partial(step, model, x) for name, model in models.items()}
         return alternating({k: functools.partial(measure, v) for k, v in steps.items()}, rounds)
 
+    def measure(case: str) -> list[Row]:
+        peaks = race(peak_mb, rounds=3)  # It also warms up.
+        ms = {name: 1e3 * each for name, each in race(wall_seconds, arguments.rounds).items()}
+        return show([Row(case, "ms", **ms), Row(case, "peak MB", **peaks)])
+
     print(f"{'':47}{'stock':>10}{'ours':>10}{'gain':>10}")
     rows = []
     for kind, options in CHECKPOINTING.items():
@@ -55,10 +61,11 @@ def main() -> None:
             model.train()
             if options:
                 model.gradient_checkpointing_enable(options)
-        case = f"{kind} checkpointing"
-        peaks = race(peak_mb, rounds=3)  # It also warms up.
-        ms = {name: 1e3 * each for name, each in race(wall_seconds, arguments.rounds).items()}
-        rows += show([Row(case, "ms", **ms), Row(case, "peak MB", **peaks)])
+        rows += measure(f"{kind} checkpointing")
+    for model in models.values():
+        model.gradient_checkpointing_disable()
+    nn.accelerate(models["ours"], batch_invariant=True)
+    rows += measure("batch-invariant")
     command.write_results(
         arguments.out,
         (row.rounded() for row in rows),

@@ -14,10 +14,16 @@ class KernelRow:
     is_packed: bool
     quantizes_x: bool
     is_transposed: bool
+    has_transposed_x: bool
+    sums_segments: bool
+    is_summed: bool
+    keeps_slopes: bool
+    is_ping_pong: bool
     is_gated: bool
     has_siblings: bool
 
 KERNELS: list[KernelRow]
+MAX_LAYERS: int
 
 class DType:
     __members__: ClassVar[dict[str, DType]]
@@ -72,6 +78,25 @@ class TunedPlan:
         m_max: int,
         plan: str,
         weight_format: WeightFormat,
+        is_gated: bool,
+        siblings: Sequence[int],
+        /,
+    ) -> None: ...
+
+class Workload:
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        format: WeightFormat | None,
+        quantize_x: bool,
+        is_gated: bool,
+        siblings: Sequence[int],
+        is_transposed: bool,
+        activates: bool,
+        adds_residual: bool,
+        batch_invariant: bool,
         /,
     ) -> None: ...
 
@@ -79,12 +104,21 @@ class CostModelFit:
     def __init__(
         self,
         resident_clusters: Sequence[int],
-        trials: Sequence[tuple[int, int, int, WeightFormat | None, bool, bool, str]],
+        trials: Sequence[tuple[Workload, str]],
         /,
     ) -> None: ...
     def estimates_us(self, constants: Sequence[float], /) -> list[float]: ...
 
-def choose_plan(m: int, n: int, k: int, dtype: DType, device: DeviceDescription, /) -> str: ...
+def choose_plan(
+    m: int,
+    n: int,
+    k: int,
+    dtype: DType,
+    device: DeviceDescription,
+    is_gated: bool = False,
+    siblings: Sequence[int] = (),
+) -> str: ...
+def invariant_segments(n: int, k: int, /) -> int: ...
 
 _Vector = NDArray[np.floating[Any]]
 

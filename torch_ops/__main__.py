@@ -14,13 +14,15 @@ from torch_ops import _C, _ops
 from torch_ops._cache_directory import cache_directory
 from torch_ops.packing._scheme import Format
 from torch_ops.tuning._cache import Gpu, active_entries, expired_entries
+from torch_ops.tuning._layers import Shape
 from torch_ops.tuning._tuner import tunable_dtype
 
 
-def weight_shape(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([1-9]\d*)[xX]([1-9]\d*)", text)):
+def weight_shape(text: str) -> Shape:
+    if not (match := re.fullmatch(r"([1-9]\d*(?:\+[1-9]\d*)*)[xX]([1-9]\d*)", text)):
         raise argparse.ArgumentTypeError(f"expected N x K such as 6144x4096, got '{text}'")
-    return int(match[1]), int(match[2])
+    widths = tuple(map(int, match[1].split("+")))
+    return widths if len(widths) > 1 else widths[0], int(match[2])
 
 
 def describe_build() -> str:
@@ -83,7 +85,7 @@ def main() -> None:
         type=weight_shape,
         default=[(6144, 4096)],
         metavar="NxK",
-        help="weight shapes (default: 6144x4096)",
+        help="weight shapes, or siblings such as 4096+1024+1024x4096 (default: 6144x4096)",
     )
     tune.add_argument(
         "--dtype",
@@ -97,6 +99,7 @@ def main() -> None:
     tune.add_argument("--format", choices=get_args(Format), help="for packed weights")
     tune.add_argument("--group-size", type=int, help="as in pack")
     tune.add_argument("--zero-points", action="store_true", help="pack's symmetric=False")
+    tune.add_argument("--gated", action="store_true", help="the shapes are gated_linear's")
     arguments = parser.parse_args(with_shapes_first(sys.argv[1:]))
     if arguments.command == "info":
         print_info()
@@ -114,6 +117,7 @@ def main() -> None:
                 format=arguments.format,
                 group_size=arguments.group_size,
                 symmetric=not arguments.zero_points,
+                gated=arguments.gated,
             )
         ]
     except (ValueError, RuntimeError) as error:

@@ -23,6 +23,7 @@ class LinearRoute:
 def linear_route(
     device: device, dtype: dtype, has_unaligned_transpose: bool, batch_invariant: bool, /
 ) -> LinearRoute: ...
+def keeps_slopes(x: Tensor, weight: Tensor, batch_invariant: bool, /) -> bool: ...
 
 _Result = TypeVar("_Result")
 _Optional = Tensor | None

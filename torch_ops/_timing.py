@@ -35,16 +35,16 @@ def floor_us(m: int, n: int, k: int) -> float:
 
 def random_weights(n: int, k: int, dtype: torch.dtype, most: int = 1000) -> list[Tensor]:
     """Some 400 MB of different weights, since a loop over one would measure L2."""
-    count = _count_beyond_l2(n * k * dtype.itemsize, most)
+    count = count_beyond_l2(n * k * dtype.itemsize, most)
     return [torch.randn(n, k, device="cuda", dtype=dtype) for _ in range(count)]
 
 
 def copies_of(weight: Tensor, most: int = 1000) -> list[Tensor]:
     """The same for a weight that is costly to make. L2 goes by addresses, so copies will do."""
-    return [weight, *(weight.clone() for _ in range(_count_beyond_l2(weight.nbytes, most) - 1))]
+    return [weight, *(weight.clone() for _ in range(count_beyond_l2(weight.nbytes, most) - 1))]
 
 
-def _count_beyond_l2(bytes_each: int, most: int) -> int:
+def count_beyond_l2(bytes_each: int, most: int) -> int:
     return min(most, max(2, round(400e6 / bytes_each)))
 
 

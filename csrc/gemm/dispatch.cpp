@@ -42,8 +42,7 @@ PreparedLinear prepare_choice(const Request& request, PlanChoice choice) {
 
 PreparedLinear prepare(const Request& request, const TunedPlans& tuned) {
   if (request.plan) return prepare_choice(request, {*request.plan, "it was asked for"});
-  const bool is_single = request.group.layers().size() == 1;
-  if (const Plan* plan = is_single ? tuned.find(request.group.first(), *request.device) : nullptr) {
+  if (const Plan* plan = tuned.find(request.group, *request.device)) {
     try {
       return prepare_choice(request, {*plan, "the tuning cache names it"});
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): not for these options, so plan anew.

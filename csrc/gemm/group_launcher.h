@@ -16,7 +16,8 @@ class GroupLauncher : public LinearLauncher {
     require(layers.size() == group_.layers().size(), "expected the pointers of ",
             group_.layers().size(), " layers, got ", layers.size());
     for (const LinearPointers& layer : layers) {
-      require(layer.x == layers.front().x, "expected the same x for all layers of a group");
+      require(layer.x == layers.front().x || group_.is_summed(),
+              "expected the same x for all layers of a group");
     }
     if (group_.first().m > 0) run(layers, workspace, stream);
   }

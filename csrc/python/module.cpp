@@ -3,10 +3,12 @@
 #include <pybind11/stl.h>
 
 #include "python/bindings.h"
+#include "python/group_of.h"
 #include "torch_ops/core/device_description.h"
 #include "torch_ops/core/error.h"
 #include "torch_ops/core/gemm/planner.h"
 #include "torch_ops/core/gemm/sm90/kernel_table.h"
+#include "torch_ops/core/gemm/sm90/segments.h"
 #include "torch_ops/core/gemm/tuned_plans.h"
 #ifdef TORCH_OPS_WITH_CUDA
 #include "torch_ops/gemm.h"
@@ -30,14 +32,22 @@ PYBIND11_MODULE(_C, module) {
           [](const KernelRow& row) { return row.weights.operands == sm90::Operands::kFloat8; })
       .def_property_readonly("is_transposed",
                              [](const KernelRow& row) { return row.weights.is_transposed; })
+      .def_property_readonly("has_transposed_x",
+                             [](const KernelRow& row) { return row.weights.has_transposed_x; })
+      .def_property_readonly("sums_segments",
+                             [](const KernelRow& row) { return row.weights.sums_segments; })
+      .def_property_readonly(
+          "is_summed",
+          [](const KernelRow& row) { return row.scheduler == sm90::SchedulerKind::kSummed; })
+      .def_property_readonly("keeps_slopes", &KernelRow::keeps_slopes)
+      .def_property_readonly("is_ping_pong", &KernelRow::is_ping_pong)
       .def_property_readonly("max_features", &KernelRow::max_features)
       .def_property_readonly("max_tokens",
                              [](const KernelRow& row) { return row.budget.max_tokens; })
       .def_property_readonly("blocks_per_sm",
                              [](const KernelRow& row) { return row.budget.blocks_per_sm; })
-      .def_property_readonly(
-          "is_gated",
-          [](const KernelRow& row) { return row.epilogue == sm90::EpilogueKind::kGated; })
+      .def_property_readonly("is_gated",
+                             [](const KernelRow& row) { return row.weights_per_tile() == 2; })
       .def_property_readonly("has_siblings", [](const KernelRow& row) {
         return row.scheduler == sm90::SchedulerKind::kSiblings;
       });
@@ -84,17 +94,35 @@ PYBIND11_MODULE(_C, module) {
   py::class_<TunedPlan>(module, "TunedPlan")
       .def(py::init([](std::string gpu, int sm_count, DType dtype, std::int64_t n, std::int64_t k,
                        std::int64_t m_min, std::int64_t m_max, std::string_view plan,
-                       WeightFormat weight_format) {
-        return TunedPlan{std::move(gpu), sm_count,         dtype,        n, k, m_min,
-                         m_max,          parse_plan(plan), weight_format};
+                       WeightFormat weight_format, bool is_gated,
+                       std::vector<std::int64_t> siblings) {
+        return TunedPlan{std::move(gpu),
+                         sm_count,
+                         dtype,
+                         n,
+                         k,
+                         m_min,
+                         m_max,
+                         parse_plan(plan),
+                         weight_format,
+                         is_gated,
+                         std::move(siblings)};
       }));
 
   bind_numpy_front(module);
   bind_cost_model_fit(module);
-  module.def("choose_plan", [](std::int64_t m, std::int64_t n, std::int64_t k, DType dtype,
-                               const DeviceDescription& device) {
-    return plan_name(choose_plan(LinearProblem::contiguous(m, n, k, dtype), device).plan);
-  });
+  module.attr("MAX_LAYERS") = kMaxLayers;
+  module.def("invariant_segments", sm90::invariant_segments);
+  module.def(
+      "choose_plan",
+      [](std::int64_t m, std::int64_t n, std::int64_t k, DType dtype,
+         const DeviceDescription& device, bool is_gated,
+         const std::vector<std::int64_t>& siblings) {
+        const LinearProblem first = LinearProblem::contiguous(m, n, k, dtype);
+        return plan_name(choose_plan(group_of(first, is_gated, siblings), device).plan);
+      },
+      py::arg("m"), py::arg("n"), py::arg("k"), py::arg("dtype"), py::arg("device"),
+      py::arg("is_gated") = false, py::arg("siblings") = py::tuple());
 
 #ifdef TORCH_OPS_WITH_CUDA
   bind_compiler(module);

@@ -36,16 +36,45 @@ int part_bits_for(const Shape& shape, std::int64_t panel_bytes) {
   return std::countr_zero(std::bit_ceil(parts));
 }
 
-template <class T, int kWidth>
+template <class T, int kWidth, int kPacks = 1>
 void launch_spmm_tiles(const Operands<T>& operands, cudaStream_t stream) {
   const Shape& shape = operands.pattern.shape;
-  const unsigned lanes = lanes_for(operands.width / kWidth);
-  const SpmmGrid grid{std::countr_zero(lanes), part_bits_for(shape, lanes * kWidth * sizeof(T)),
+  const unsigned lanes = lanes_for(ceil_div(operands.width, kWidth * kPacks));
+  const SpmmGrid grid{std::countr_zero(lanes),
+                      part_bits_for(shape, lanes * kWidth * kPacks * sizeof(T)),
                       static_cast<unsigned>(shape.tiles())};
-  const std::int64_t panels = ceil_div(operands.width, lanes * kWidth);
-  runtime::launch_early(spmm_kernel<T, kWidth>,
+  const std::int64_t panels = ceil_div(operands.width, lanes * kWidth * kPacks);
+  runtime::launch_early(spmm_kernel<T, kWidth, kPacks>,
                         {panels * grid.tiles << grid.part_bits, kSpmmThreads}, stream, operands,
                         grid);
+}
+
+// Where x's rows do not move in packs, a lane still takes several elements of each. They share the
+// work on an entry.
+template <class T>
+inline constexpr int kMostLaneElements = kIsComplex<T> ? 1 : std::min<int>(4, kPackWidth<T>);
+
+// The most, or one less if that leaves fewer lanes idle. A narrow x would be left with too few
+// lanes.
+template <class T>
+int elements_for_each_lane(std::int64_t width) {
+  if (width <= 8) return width > 4 && kMostLaneElements<T> > 2 ? 2 : 1;
+  const auto padded = [&](int each) {
+    return round_up(width, each * lanes_for(ceil_div(width, each)));
+  };
+  int best = kMostLaneElements<T>;
+  if (best > 2 && padded(best - 1) < padded(best)) --best;
+  return best;
+}
+
+template <class T, int kElements = kMostLaneElements<T>>
+void launch_spmm_by_elements(const Operands<T>& operands, int elements, cudaStream_t stream) {
+  if constexpr (kElements > 1) {
+    if (elements < kElements) {
+      return launch_spmm_by_elements<T, kElements - 1>(operands, elements, stream);
+    }
+  }
+  launch_spmm_tiles<T, 1, kElements>(operands, stream);
 }
 
 template <class T>
@@ -98,7 +127,7 @@ void launch_spmm(const Operands<T>& operands, Traits traits, cudaStream_t stream
   if (moves_in_packs(operands)) {
     launch_spmm_tiles<T, kPackWidth<T>>(operands, stream);
   } else {
-    launch_spmm_tiles<T, 1>(operands, stream);
+    launch_spmm_by_elements(operands, elements_for_each_lane<T>(operands.width), stream);
   }
   if (!traits.has_split_rows) return;
   const int lanes = lanes_for(operands.width);

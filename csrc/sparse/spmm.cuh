@@ -20,11 +20,19 @@ struct SpmmGrid {
   unsigned tiles;
 };
 
-// Each lane holds kWidth adjacent columns.
-template <class T, int kWidth>
+// Each lane holds kPacks packs of kWidth adjacent columns. The lanes' first packs lie side by side,
+// and then their second ones.
+template <class T, int kWidth, int kPacks>
 class Spmm {
   using Sum = ValueSum<T>;
-  using Sums = Pack<Sum, kWidth>;
+  struct Sums {
+    Pack<Sum, kWidth> packs[kPacks];
+
+    __device__ __forceinline__ Sum& operator[](int index) {
+      return packs[index / kWidth].values[index % kWidth];
+    }
+  };
+  static constexpr int kSums = kPacks * kWidth;
   static constexpr int kWarps = kSpmmThreads / 32;
   static constexpr int kGathers = std::is_same_v<T, float> ? 6 : 4;  // In flight for each thread.
 
@@ -45,7 +53,8 @@ class Spmm {
         tile_(operands, index_, storage.tile, copies),
         lane_bits_(grid.lane_bits),
         part_bits_(grid.part_bits),
-        column_((std::int64_t{(blockIdx.x >> grid.part_bits) / grid.tiles} * lanes() + lane()) *
+        column_((std::int64_t{(blockIdx.x >> grid.part_bits) / grid.tiles} * kPacks * lanes() +
+                 lane()) *
                 kWidth) {}
 
   __device__ __forceinline__ void run() const {
@@ -60,6 +69,12 @@ class Spmm {
   __device__ __forceinline__ int lane() const { return threadIdx.x & (lanes() - 1); }
   __device__ __forceinline__ int group() const { return threadIdx.x >> lane_bits_; }
   __device__ __forceinline__ int groups() const { return kSpmmThreads >> lane_bits_; }
+
+  // Of one of this lane's packs, from its first column.
+  __device__ __forceinline__ int offset_of(int pack) const { return pack * kWidth << lane_bits_; }
+  __device__ __forceinline__ bool has(int pack) const {
+    return column_ + offset_of(pack) < operands_.width;
+  }
 
   template <class XAt>
   __device__ __forceinline__ void multiply_short_rows(XAt x_at) const {
@@ -88,15 +103,14 @@ class Spmm {
       const Slots slots = tile_.slots_of(piece);
       Sums sums = walk(x_at, slots.begin + group(), groups(), slots.end);
 #pragma unroll
-      for (Sum& sum : sums.values) sum = warp_sum(sum, 32, lanes());
+      for (int j = 0; j < kSums; ++j) sums[j] = warp_sum(sums[j], 32, lanes());
       storage_.of_warps[threadIdx.x / 32][threadIdx.x % 32] = sums;
       __syncthreads();
       if (group() == 0) {
 #pragma unroll 1
         for (int warp = 1; warp < kWarps; ++warp) {
 #pragma unroll
-          for (int j = 0; j < kWidth; ++j)
-            sums.values[j] += storage_.of_warps[warp][threadIdx.x].values[j];
+          for (int j = 0; j < kSums; ++j) sums[j] += storage_.of_warps[warp][threadIdx.x][j];
         }
         store(piece, sums);
       }
@@ -111,25 +125,35 @@ class Spmm {
 #pragma unroll 1
     for (; first < end; first += kGathers * step) {
       const int left = end - first;
-      Pack<T, kWidth> xs[kGathers];
+      Pack<T, kWidth> xs[kGathers][kPacks];
 #pragma unroll
       for (int i = 0; i < kGathers; ++i) {
-        if (i * step < left) xs[i] = load_pack<T, kWidth>(x_at(first + i * step));
+        if (i * step >= left) continue;
+        const T* x = x_at(first + i * step);
+#pragma unroll
+        for (int pack = 0; pack < kPacks; ++pack) {
+          xs[i][pack] = load_pack<T, kWidth>(x + (has(pack) ? offset_of(pack) : 0));
+        }
       }
 #pragma unroll
       for (int i = 0; i < kGathers; ++i) {
         if (i * step >= left) continue;
         const Sum value = tile_.value(first + i * step);
 #pragma unroll
-        for (int j = 0; j < kWidth; ++j)
-          sums.values[j] = multiply_add<Sum>(value, xs[i].values[j], sums.values[j]);
+        for (int j = 0; j < kSums; ++j) {
+          sums[j] = multiply_add<Sum>(value, xs[i][j / kWidth].values[j % kWidth], sums[j]);
+        }
       }
     }
     return sums;
   }
 
   __device__ __forceinline__ void store(int piece, const Sums& sums) const {
-    if (column_ < operands_.width) operands_.store_piece(index_, tile_, piece, column_, sums);
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      if (has(pack))
+        operands_.store_piece(index_, tile_, piece, column_ + offset_of(pack), sums.packs[pack]);
+    }
   }
 
   const Operands<T>& operands_;
@@ -141,15 +165,15 @@ class Spmm {
   std::int64_t column_;
 };
 
-template <class T, int kWidth>
+template <class T, int kWidth, int kPacks>
 __global__ __launch_bounds__(kSpmmThreads, std::is_floating_point_v<T> ? 4 : 2) void spmm_kernel(
     const __grid_constant__ Operands<T> operands, SpmmGrid grid) {
-  __shared__ typename Spmm<T, kWidth>::Storage storage;
+  __shared__ typename Spmm<T, kWidth, kPacks>::Storage storage;
   if (threadIdx.x == 0) storage.long_count = 0;
   const TileCopies copies(storage.tile.barrier);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  Spmm<T, kWidth>(operands, grid, storage, copies).run();
+  Spmm<T, kWidth, kPacks>(operands, grid, storage, copies).run();
 }
 
 }  // namespace torch_ops::sparse

@@ -34,8 +34,8 @@ class LinearLauncher {
   // The workspace is aligned to 256 bytes and need not be initialised.
   virtual void launch(const LinearPointers& pointers, void* workspace,
                       cudaStream_t stream) const = 0;
-  // Takes each layer's pointers, in the group's order and all with the same x. A gated layer's
-  // second, the up weight's, have no `out`.
+  // Takes each layer's pointers, in the group's order and, unless it is summed, all with the same
+  // x. Only those of its outputs() have an `out`.
   virtual void launch_group(std::span<const LinearPointers> layers, void* workspace,
                             cudaStream_t stream) const {
     require(layers.size() == 1, "expected the pointers of 1 layer, got ", layers.size());
@@ -66,7 +66,7 @@ inline std::vector<Plan> linear_plans(const LinearProblem& layer, cudaStream_t s
   return linear_plans(LinearGroup(layer), stream);
 }
 
-// From now on these go before the planner's choice for single layers, where they can run.
+// From now on these go before the planner's choice where they can run.
 void use_tuned_plans(std::vector<TunedPlan> plans);
 
 // Writes a part of a packed weight as a dense matrix, on any GPU.
@@ -104,6 +104,12 @@ bool can_run_gemm(const GemmProblem& problem);
 
 // Cached. Throws unless can_run_gemm.
 std::shared_ptr<const GemmLauncher> prepare_gemm(const GemmProblem& problem, cudaStream_t stream);
+
+// out = activation(sums + bias) * factors + residual, on any GPU. Sums and factors have the
+// accumulator's dtype and one stride; null stands for zeros and ones. The sums may be `out` itself.
+void launch_separate_epilogue(const LinearProblem& problem, const LinearPointers& pointers,
+                              const void* sums, const void* factors, std::int64_t sums_stride,
+                              cudaStream_t stream);
 
 std::size_t cublaslt_version();
 

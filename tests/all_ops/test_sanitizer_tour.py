@@ -7,8 +7,9 @@ The tensors have no padding around them, so that memcheck sees any access beyond
 import pytest
 import torch
 
-from tests.gemm import test_float32, test_transposed
+from tests.gemm import test_float32, test_ping_pong, test_segments, test_transposed
 from tests.gemm.test_linear_plans import DENSE_ROWS, epilogues, name
+from tests.integration import test_training_kernels
 from tests.support.attention_oracle import HEAD_SIZES, Append, make_case
 from tests.support.norm_oracle import assert_rms_norm_right
 from tests.support.oracle import (
@@ -67,6 +68,25 @@ def test_transposed_stop(index, stop):
     row = _C.KERNELS[index]
     m, n, k, plan = stops(row.max_features, row.max_tokens)[stop]
     test_transposed.assert_row_exact(row, m, n, k, torch.bfloat16, [plan])
+
+
+@pytest.mark.parametrize("index", test_ping_pong.ROWS)
+def test_ping_pong_stop(index):
+    row = _C.KERNELS[index]
+    plan = test_ping_pong.ping_pong(row.max_features, 80, cluster="1x2")
+    test_ping_pong.assert_row_exact(row, 155, 135 * row.max_features, 72, torch.float16, [plan])
+
+
+@pytest.mark.parametrize("index", test_segments.ROWS)
+def test_segments_stop(index):
+    plans = [name(128, 96, 128, "2x1"), name(64, 16, split=4)]
+    test_segments.assert_row_exact(_C.KERNELS[index], 99, 136, 4168, torch.bfloat16, plans)
+
+
+def test_the_training_kernels():
+    test_training_kernels.assert_slopes_exact(203, 139, 72, torch.bfloat16)
+    test_training_kernels.assert_summed_gradient_exact(203, 136, (72, 24, 200), torch.bfloat16)
+    test_transposed.assert_both_transposed_exact(200, 136, 131, torch.float16, [name(128, 128)])
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 4), (11, 21, 1100)], ids=str)

@@ -42,6 +42,15 @@ def test_wide_types(device, wide):
     assert_both_exact(*(ternary(rows, 300, dtype=wide, device=device) for rows in (9, 70, 70)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("wide", [torch.float32, torch.float64], ids=str)
+def test_a_large_wide_gate_goes_without_panels(wide):
+    x, gate, up = (ternary(rows, 72, dtype=wide) for rows in (4100, 3000, 3000))
+    assert_gated_exact(x, gate, up)
+    kernels = launched_kernels(lambda: gated_linear(x, gate, up))
+    assert sum("separate_epilogue" in kernel for kernel in kernels) == 1
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_gating_is_rounded_once(backend, dtype, activation):
     device, plan = backend

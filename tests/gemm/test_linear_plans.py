@@ -19,8 +19,11 @@ from torch_ops import _C, linear, tuning
 
 pytestmark = pytest.mark.hopper
 
+# The others have files of their own.
 DENSE_ROWS = {
-    index: row for index, row in enumerate(_C.KERNELS) if not (row.is_packed or row.is_transposed)
+    index: row
+    for index, row in enumerate(_C.KERNELS)
+    if not (row.is_packed or row.is_transposed or row.is_ping_pong or row.sums_segments)
 }
 ROWS = [index for index, row in DENSE_ROWS.items() if not (row.is_gated or row.has_siblings)]
 
@@ -163,9 +166,22 @@ def test_an_unaligned_weight_is_copied_only_where_that_pays(m, k, copies):
 @pytest.mark.parametrize("m", [100, 200, 250, 3000])
 def test_sizes_at_which_the_panels_just_fill_their_workspace(m):
     for n in range(6 * 2**20 // min(m, 2048) - 9, 6 * 2**20 // min(m, 2048) + 2):
-        x, weight, options = ternary(m, 8), ternary(n, 8), {"out_dtype": torch.float32}
+        x, weight = ternary(m, 8), ternary(n, 8)
+        options = {"activation": "relu", "residual": ternary(m, n)}
         result = linear(x, weight, weight[:, 0], plan="cublaslt", **options)
         assert_equal(result, rounded_once(x, weight, weight[:, 0], **options))
+
+
+def test_a_wide_result_is_finished_in_place_unless_it_is_the_residual(any_dtype):
+    x, weight = ternary(4500, 64, dtype=any_dtype), ternary(7000, 64, dtype=any_dtype)
+    wide = torch.promote_types(any_dtype, torch.float32)
+    total = ternary(4500, 7000, dtype=wide)
+    options = {"activation": "relu", "residual": total, "out_dtype": wide, "plan": "cublaslt"}
+    expected = rounded_once(x, weight, **options)
+    kernels = launched_kernels(lambda: linear(x, weight, **options))
+    assert sum("separate_epilogue" in kernel for kernel in kernels) == 1
+    assert_equal(linear(x, weight, **options), expected)
+    assert_equal(linear(x, weight, out=total, **options), expected)
 
 
 def test_a_large_unfused_epilogue_goes_in_panels_within_32_mb():

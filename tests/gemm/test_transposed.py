@@ -18,7 +18,12 @@ from torch_ops import _C, gated_linear, gemm, linear, linear_multi, tuning
 
 pytestmark = pytest.mark.hopper
 
-ROWS = [index for index, row in enumerate(_C.KERNELS) if row.is_transposed]
+ROWS = [
+    index
+    for index, row in enumerate(_C.KERNELS)
+    if row.is_transposed and not (row.is_ping_pong or row.is_summed or row.has_transposed_x)
+]
+[BOTH_TRANSPOSED] = (index for index, row in enumerate(_C.KERNELS) if row.has_transposed_x)
 
 
 def transposed(n, k, dtype=torch.bfloat16):
@@ -104,6 +109,33 @@ def test_the_invariant_bits_are_the_row_major_weights(m, dtype):
     assert_equal(linear(x, weight.t().contiguous().t(), batch_invariant=True), expected)
 
 
+def assert_both_transposed_exact(m, n, k, dtype, plans):
+    x, weight = transposed(m, k, dtype), transposed(n, k, dtype)
+    for plan in plans:
+        assert tuning.explain(x, weight, plan=plan).workspace_bytes == 0
+        for options in epilogues(m, n, dtype):
+            assert_exact(x, weight, plan=plan, **options)
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 3), (328, 264, 1099), (2104, 4104, 136)], ids=str)
+def test_x_too_as_in_a_weights_gradient(shape, dtype):
+    clusters = [("1x1", 1), ("2x1", 1), ("1x2", 1), ("2x2", 1), ("1x2", 3)][: 4 + (shape[2] > 200)]
+    plans = [
+        name(rows, tokens, 64, *cluster)
+        for rows, tokens, cluster in itertools.product((64, 128), (64, 192, 256), clusters)
+    ]
+    assert_both_transposed_exact(*shape, dtype, plans)
+    x, weight = transposed(shape[0], shape[2]), transposed(*shape[1:])
+    [kernel] = launched_kernels(lambda: linear(x, weight, plan=plans[0]))
+    assert f"__nv_bfloat16, {BOTH_TRANSPOSED}," in kernel
+
+
+def test_an_unaligned_weight_is_copied_for_many_rows():
+    x, weight = ternary(2000, 256), transposed(2003, 256)
+    assert tuning.explain(x, weight).plan.startswith("sm90")
+    assert_exact(x, weight)
+
+
 def test_a_plan_of_part_of_an_mma_tile_runs_on_a_copy():
     x, weight, plan = ternary(16, 256), transposed(200, 256), name(48, 16)
     assert tuning.explain(x, weight, plan=plan).workspace_bytes == weight.nbytes
@@ -113,7 +145,7 @@ def test_a_plan_of_part_of_an_mma_tile_runs_on_a_copy():
 def test_what_would_need_a_copy_stays_on_cublaslt():
     for x, weight in [
         (ternary(16, 256), transposed(203, 256)),
-        (transposed(512, 256), transposed(200, 256)),
+        (transposed(515, 256), transposed(200, 256)),
         (ternary(16, 259), transposed(200, 259)),
     ]:
         assert tuning.explain(x, weight).plan == "cublaslt"

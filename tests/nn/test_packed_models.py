@@ -9,7 +9,7 @@ from tests.nn.test_models import LAYERS, small_model, tokens
 from tests.nn.test_pack import packed_names, quietly_packed
 from tests.support.oracle import assert_equal, our_calls
 from torch_ops import nn
-from torch_ops.tuning import _tuner
+from torch_ops.tuning._layers import Layer, layers_of
 from torch_ops.tuning._weight_format import WeightFormat
 
 transformers = pytest.importorskip("transformers")
@@ -90,7 +90,7 @@ def test_fused_layers_may_mix_formats_and_dense_weights(device):
 def test_the_tuner_finds_packed_conv1d_layers():
     layer = transformers.pytorch_utils.Conv1D(64, 256).bfloat16()
     quietly_packed(layer, "fp8")
-    assert _tuner._layers_of(layer, None) == [(64, 256, torch.bfloat16, WeightFormat("fp8"))]
+    assert layers_of(layer, None) == [Layer(64, 256, torch.bfloat16, WeightFormat("fp8"))]
 
 
 def test_a_mixtures_routers_are_not_rounded():

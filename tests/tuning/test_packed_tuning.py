@@ -13,8 +13,10 @@ from tests.tuning.test_cache import FORMAT_1, GPU, ITS_ENTRIES, PLAN, warnings_o
 from tests.tuning.test_tuning import this_gpu
 from torch_ops import __main__ as command_line
 from torch_ops import linear, nn, pack, tuning
-from torch_ops.tuning import _cache, _exact_products, _tuner
+from torch_ops.tuning import _cache, _exact_products
 from torch_ops.tuning._cache import Entry
+from torch_ops.tuning._layers import Layer, layers_of, packed
+from torch_ops.tuning._stopwatch import MOST_WEIGHTS, PlanStopwatch
 from torch_ops.tuning._weight_format import WeightFormat
 
 pytestmark = pytest.mark.usefixtures("cache_directory")
@@ -71,8 +73,8 @@ def test_a_models_layers_are_told_apart_by_format():
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 64) for _ in range(4))).bfloat16()
     nn.pack(model, "int4", skip=["2", "3"], progress=False)
     nn.pack(model, "fp8", skip="3", progress=False)
-    expected = [(64, 256, torch.bfloat16, each) for each in (INT4, WeightFormat("fp8"), None)]
-    assert _tuner._layers_of(model, None) == expected
+    expected = [Layer(64, 256, torch.bfloat16, each) for each in (INT4, WeightFormat("fp8"), None)]
+    assert layers_of(model, None) == expected
 
 
 @pytest.mark.parametrize(
@@ -87,8 +89,8 @@ def test_a_models_layers_are_told_apart_by_format():
     ],
 )
 def test_the_command_takes_a_format(monkeypatch, words, formats):
-    def tune(shapes, dtype, batch_sizes, **packing):
-        asked.extend(_tuner._packed(_tuner._layers_of(shapes, dtype), **packing))
+    def tune(shapes, dtype, batch_sizes, gated, **packing):
+        asked.extend(packed(layers_of(shapes, dtype, gated), **packing))
         return []
 
     asked = []
@@ -153,9 +155,9 @@ def test_a_bad_entry_never_applies(cache_directory, prefix, old, new, message):
 def test_a_winner_runs_for_its_own_format_only(variant):
     k = 1024 if variant.format == "lossless" else 1100  # Dense rows of that length are unaligned.
     x, (weight, values) = ternary(5, k), exact_weight(variant, 256, k, device="cuda")
-    stopwatch = _tuner.PlanStopwatch(256, k, torch.bfloat16, WeightFormat.of(weight))
-    assert len({each._data.data_ptr() for each in stopwatch.weights}) == _tuner.MOST_WEIGHTS
-    assert stopwatch.untuned_plan(x) == tuning.explain(x, stopwatch.weights[0]).plan
+    stopwatch = PlanStopwatch(Layer(256, k, torch.bfloat16, WeightFormat.of(weight)))
+    assert len({each._data.data_ptr() for [each] in stopwatch.weights}) == MOST_WEIGHTS
+    assert stopwatch.untuned_plan(x) == tuning.explain(x, *stopwatch.weights[0]).plan
 
     model = torch.nn.Linear(k, 256)
     model.weight = torch.nn.Parameter(weight, requires_grad=False)

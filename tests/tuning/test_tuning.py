@@ -11,8 +11,9 @@ import torch
 from tests.support.oracle import assert_exact, launched_kernels, run_python, shifted, ternary
 from torch_ops import _C, linear, tuning
 from torch_ops import __main__ as command_line
-from torch_ops.tuning import _cache, _exact_products, _tuner
+from torch_ops.tuning import _cache, _exact_products, _stopwatch, _tuner
 from torch_ops.tuning._cache import Entry, Gpu
+from torch_ops.tuning._layers import Layer, layers_of
 
 pytestmark = pytest.mark.usefixtures("cache_directory")
 
@@ -124,7 +125,7 @@ def test_the_command_refuses_before_it_tunes(monkeypatch, capsys, words, message
 class ScriptedStopwatch:
     """Plans take the given times, and the planner would choose the first, or by M if `fickle`."""
 
-    n, k, dtype, weight_format = 64, 64, torch.float16, None
+    layer = Layer(64, 64, torch.float16)
 
     def __init__(self, times, fickle=False):
         self.times, self.fickle = times, fickle
@@ -168,14 +169,14 @@ class FaultyStopwatch(ScriptedStopwatch):
     def __init__(self, times, faulty, fickle):
         super().__init__(times, fickle)
         self.faulty = faulty
-        self.signs = _exact_products.random_signs(self.n, self.k, torch.empty(0, dtype=self.dtype))
+        self.signs = [_exact_products.random_signs(64, 64, torch.empty(0, dtype=torch.float16))]
 
     def untuned_plan(self, x):
         return super().untuned_plan(x if isinstance(x, int) else len(x))
 
-    def linear(self, x, weight, plan, out):
-        k = self.k - (self.faulty.get(plan) == len(x))
-        return linear(x[:, :k], weight[:, :k], out=out)
+    def multiply(self, x, weights, plan, activation):
+        k = self.layer.k - (self.faulty.get(plan) == len(x))
+        return [linear(x[:, :k], weights[0][:, :k])]
 
 
 @pytest.mark.parametrize(
@@ -188,17 +189,15 @@ class FaultyStopwatch(ScriptedStopwatch):
     ],
     ids=["the fastest", "the two fastest", "the planner's", "one of the planner's"],
 )
-def test_a_plan_with_wrong_results_is_not_kept(monkeypatch, times, faulty, span, winner):
+def test_a_plan_with_wrong_results_is_not_kept(times, faulty, span, winner):
     stopwatch = FaultyStopwatch(times, faulty, fickle=span[0] > 256)
-    monkeypatch.setattr(_tuner, "linear", stopwatch.linear)
     with pytest.warns(UserWarning, match="gives wrong results for float16 64 x 64") as caught:
         assert _tuner._exact_winner(stopwatch, *span).plan == winner
     assert [str(each.message).split()[3] for each in caught] == [f"{plan}," for plan in faulty]
 
 
-def test_tuning_stops_if_every_plan_is_wrong(monkeypatch):
+def test_tuning_stops_if_every_plan_is_wrong():
     stopwatch = FaultyStopwatch({"sm90_a": 10}, {"sm90_a": 3}, fickle=False)
-    monkeypatch.setattr(_tuner, "linear", stopwatch.linear)
     with (
         pytest.warns(UserWarning, match="leaving out sm90_a"),
         pytest.raises(RuntimeError, match="no plan gives the right results"),
@@ -217,12 +216,12 @@ def test_the_tuners_oracle_is_exact_across_its_pieces(monkeypatch, device, any_d
 
 @pytest.mark.gpu
 def test_a_fast_wrong_plan_never_reaches_the_cache(monkeypatch):
-    def with_an_idle_cublaslt(x, weight, plan, out):
+    def with_an_idle_cublaslt(x, weight, plan):
         if plan != "cublaslt":
-            return linear(x, weight, plan=plan, out=out)
-        return out.zero_()
+            return linear(x, weight, plan=plan)
+        return x.new_zeros(len(x), len(weight))
 
-    monkeypatch.setattr(_tuner, "linear", with_an_idle_cublaslt)
+    monkeypatch.setattr(_stopwatch, "linear", with_an_idle_cublaslt)
     with pytest.warns(UserWarning, match="leaving out cublaslt, which gives wrong results"):
         [entry] = tuning.tune([(4096, 4096)], dtype="fp16", batch_sizes=4, progress=False)
     assert entry.plan not in (None, "cublaslt")
@@ -238,8 +237,8 @@ def test_right_plans_pass_the_check(any_dtype):
 
 def test_a_models_layers_are_tuned_once_each_in_the_dtype_that_they_will_run_in():
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(4, 8))
-    assert _tuner._layers_of(model, None) == [(8, 4, torch.float32, None)]
-    assert _tuner._layers_of(model, torch.float16) == [(8, 4, torch.float16, None)]
+    assert layers_of(model, None) == [Layer(8, 4, torch.float32)]
+    assert layers_of(model, torch.float16) == [Layer(8, 4, torch.float16)]
 
 
 def test_the_command_says_when_there_is_no_gpu():

@@ -23,6 +23,12 @@ def _gated_linear(x: Size, gate_weight: Size, *_: object, **__: object) -> int:
     return 2 * _linear(x, gate_weight)
 
 
+def _linear_with_slopes(
+    x: Size, weight: Size, up_weight: Size | None, *_: object, **__: object
+) -> int:
+    return _linear(x, weight) if up_weight is None else _gated_linear(x, weight)
+
+
 def _linear_multi(x: Size, weights: Sequence[Size], *_: object, **__: object) -> int:
     return sum(_linear(x, weight) for weight in weights)
 
@@ -67,6 +73,7 @@ register_flop_formula(torch.ops.torch_ops.linear)(_linear)
 register_flop_formula(torch.ops.torch_ops.linear_out)(_linear_out)
 register_flop_formula(torch.ops.torch_ops.gated_linear)(_gated_linear)
 register_flop_formula(torch.ops.torch_ops.linear_multi)(_linear_multi)
+register_flop_formula(torch.ops.torch_ops._linear_with_slopes)(_linear_with_slopes)
 register_flop_formula(torch.ops.torch_ops.packed_linear)(_packed)
 register_flop_formula(torch.ops.torch_ops.packed_linear_out)(_packed_out)
 register_flop_formula(torch.ops.torch_ops.packed_gated_linear)(_packed_gated)

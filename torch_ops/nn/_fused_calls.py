@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from torch_ops import _ops
 from torch_ops._linear import Activation, gated_linear, linear_multi
 from torch_ops._route import fuses_epilogues, route_of
 from torch_ops.nn._linear import Linear, is_served, is_served_layer
@@ -97,19 +98,23 @@ def siblings(x: Tensor, *layers: Linear) -> list[Tensor] | None:
     return None
 
 
+def _keeps_slopes(x: Tensor, *weights: Tensor) -> bool:
+    return all(_ops.keeps_slopes(x, weight, False) for weight in weights)
+
+
 def gated(x: Tensor, gate: Linear, up: Linear, activation: object) -> list[Tensor] | None:
     name = activation_name(activation)
     if not (name and (operands := _operands(x, (gate, up)))):
         return None
     (gate_weight, up_weight), (gate_bias, up_bias) = operands
-    # Training is faster if it keeps the two products, which gated_linear would compute again.
+    # Where gated_linear keeps no slopes, its backward pass would compute both products again.
     # But in batch-invariant mode, a trainer and a sampler should agree on every rounding.
     invariant = gate.batch_invariant
     is_training = torch.is_grad_enabled() and (
         x.requires_grad or gate_weight.requires_grad or up_weight.requires_grad
     )
     if (
-        (is_training and not invariant)
+        (is_training and not (invariant or _keeps_slopes(x, gate_weight, up_weight)))
         or gate_bias is not None
         or up_bias is not None
         or gate_weight.shape != up_weight.shape

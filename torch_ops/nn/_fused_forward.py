@@ -91,6 +91,7 @@ def _fuse(
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__reduce_ex__": reduce,
+        "_torch_ops_launches": sites.launches(),  # For the tuner.
         "_torch_ops_original_class": base,
         "_torch_ops_recipe": (base, layers, children),
         "_torch_ops_sites": sites,

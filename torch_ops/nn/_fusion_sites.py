@@ -64,6 +64,14 @@ class Sites:
         if not rebinds_self:
             self._visit_block(forward.body)
 
+    def launches(self) -> list[tuple[bool, tuple[str, ...]]]:
+        """For each site, whether it is gated, and its layers' names."""
+        gated = [(True, (layer_name(site.gate), layer_name(site.up))) for site in self.gatings]
+        pairs = {names for _, names in gated}
+        runs = (tuple(map(layer_name, run.calls)) for run in self.siblings)
+        # A gating's layers are siblings too, but only where it cannot be fused.
+        return gated + [(False, run) for run in runs if not {run, run[::-1]} & pairs]
+
     def _end_run(self) -> None:
         if self._run and len(self._run.calls) > 1:
             self.siblings.append(self._run)

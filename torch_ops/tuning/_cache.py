@@ -1,7 +1,7 @@
 """The tuning cache: JSON files for each kind of GPU. docs/tuning.md describes the format.
 
-Packed weights have a file of their own, under a name that the first release does not look for. It
-would ignore an entry's format and use its plan for dense weights, or drop it when it writes.
+Packed weights and shared launches have files of their own, under names that the first release does
+not look for. It would use such an entry's plan for a plain layer, or drop its fields when it writes.
 """
 
 import bisect
@@ -25,6 +25,7 @@ from torch_ops.tuning._weight_format import WeightFormat
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 16 << 20
+FILE_PREFIXES = ("", "packed-", "fused-")
 # What people type, and what is stored.
 DTYPE_NAMES = {
     **dict.fromkeys(["float16", "fp16", "half"], "float16"),
@@ -51,12 +52,10 @@ class Gpu:
     def file_name(self) -> str:
         return f"tuning-{re.sub(r'[^a-z0-9]+', '-', self.name.lower())}-{self.sm_count}sm.json"
 
-    @property
-    def packed_file_name(self) -> str:
-        return f"packed-{self.file_name}"
-
     def file_name_for(self, entry: "Entry") -> str:
-        return self.packed_file_name if entry.weight_format else self.file_name
+        if entry.is_gated or entry.siblings:
+            return f"fused-{self.file_name}"
+        return f"packed-{self.file_name}" if entry.weight_format else self.file_name
 
 
 @dataclass(frozen=True)
@@ -71,20 +70,26 @@ class Entry:
     plan: str | None
     cublas_version: int | None = None  # A plan of cuBLASLt's holds for that one only.
     weight_format: WeightFormat | None = None  # None for a dense weight.
+    is_gated: bool = False
+    siblings: tuple[int, ...] = ()  # The N of each layer after the first, in ``linear_multi``.
 
     @property
-    def layer(self) -> tuple[str, int, int, str]:
-        return self.dtype, self.n, self.k, str(self.weight_format or "")
+    def layer(self) -> tuple[object, ...]:
+        format = str(self.weight_format or "")
+        return self.dtype, self.n, self.k, format, self.is_gated, self.siblings
 
     @property
     def scope(self) -> str:
         packing = f" as {self.weight_format}" if self.weight_format else ""
-        return f"{self.dtype} {self.n} x {self.k}{packing}, M = {self.m_min}..{self.m_max}"
+        n = "gated " * self.is_gated + "+".join(map(str, (self.n, *self.siblings)))
+        return f"{self.dtype} {n} x {self.k}{packing}, M = {self.m_min}..{self.m_max}"
 
     @property
     def flaw(self) -> str | None:
         """Why a well-formed entry, which someone will have typed, can never apply."""
         plan = self.plan or ""
+        if len(self.siblings) >= (1 if self.is_gated else _C.MAX_LAYERS):
+            return f"a launch has at most {_C.MAX_LAYERS - 1} 'siblings', and none if 'is_gated'"
         if plan.startswith("cublaslt") and self.weight_format:
             return "cuBLASLt takes no 'weight_format'"
         if plan.startswith("cublaslt_") and self.cublas_version is None:
@@ -109,12 +114,14 @@ class Entry:
         sizes = (self.n, self.k, self.m_min, self.m_max)
         plan = "cublaslt" if self.plan is None else self.plan
         weights = self.weight_format.native() if self.weight_format else _C.WeightFormat()
-        return _C.TunedPlan(gpu.name, gpu.sm_count, dtype, *sizes, plan, weights)
+        group = (self.is_gated, self.siblings)
+        return _C.TunedPlan(gpu.name, gpu.sm_count, dtype, *sizes, plan, weights, *group)
 
     def as_json(self) -> str:
         fields = dataclasses.asdict(self)
-        if self.weight_format is None:
-            del fields["weight_format"]
+        for optional in ("weight_format", "is_gated", "siblings"):
+            if not fields[optional]:
+                del fields[optional]
         return json.dumps(fields)
 
 
@@ -132,7 +139,7 @@ def read(path: Path) -> tuple[Gpu, list[Entry]]:
         gpu, entries = _parse(json.loads(path.read_bytes()))
     except (ValueError, TypeError, RuntimeError) as error:
         raise UnusableCacheError(f"it is damaged: {error}") from error
-    if path.name not in (gpu.file_name, gpu.packed_file_name):
+    if path.name not in (prefix + gpu.file_name for prefix in FILE_PREFIXES):
         raise UnusableCacheError(f"it describes {gpu.name}, whose file is named {gpu.file_name}")
     for entry in entries:
         if (name := gpu.file_name_for(entry)) != path.name:
@@ -165,7 +172,10 @@ def _parse_entry(fields: Any) -> Entry:  # noqa: ANN401
     plan = _field(fields, "plan", str | None, "a name or null")
     version = None if fields.get("cublas_version") is None else _count(fields, "cublas_version")
     weight_format = _parse_weight_format(fields.get("weight_format"))
-    return Entry(DTYPE_NAMES[dtype], n, k, m_min, m_max, plan, version, weight_format)
+    is_gated = _field({"is_gated": False} | fields, "is_gated", bool, "true or false")
+    listed = _field({"siblings": []} | fields, "siblings", list, "a list")
+    group = (is_gated, tuple(_count({"siblings": each}, "siblings") for each in listed))
+    return Entry(DTYPE_NAMES[dtype], n, k, m_min, m_max, plan, version, weight_format, *group)
 
 
 def _parse_weight_format(fields: object) -> WeightFormat | None:
@@ -199,7 +209,7 @@ def _count(fields: object, name: str) -> int:
 
 def merged(old: Iterable[Entry], new: Iterable[Entry]) -> list[Entry]:
     """Where ranges overlap the later entry wins, and the earlier keeps the rest of its range."""
-    layers: dict[tuple[str, int, int, str], list[Entry]] = {}
+    layers: dict[tuple[object, ...], list[Entry]] = {}
     for entry in (*old, *new):
         disjoint = layers.setdefault(entry.layer, [])  # In the order of M.
         first = bisect.bisect_left(disjoint, entry.m_min, key=lambda each: each.m_max)
@@ -255,7 +265,7 @@ def activate_cache() -> None:
     """Reads every GPU's files, since asking which GPU is here would initialise CUDA."""
     _known.clear()
     try:
-        patterns = ("tuning-*.json", "packed-tuning-*.json")
+        patterns = (f"{prefix}tuning-*.json" for prefix in FILE_PREFIXES)
         paths = [path for each in patterns for path in sorted(cache_directory().glob(each))]
     except OSError as error:
         paths = []

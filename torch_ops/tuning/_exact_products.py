@@ -14,7 +14,7 @@ def random_signs(rows: int, columns: int, like: Tensor) -> Tensor:
     return bits.mul_(2).sub_(1)
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
+def product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """``x @ weight.T`` for such signs or small multiples of them, rounded once.
 
     It is computed in another type, and so by other kernels than any that it is to be held against,
@@ -23,9 +23,15 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     weight = weight.unpack() if isinstance(weight, PackedWeight) else weight
     other = torch.float32 if x.dtype == torch.float64 else torch.float64
     rows = max(1, PIECE_ELEMENTS // max(x.shape[1], 4096))
-    result = x.new_empty(len(x), len(weight))
+    result = x.new_empty(len(x), len(weight), dtype=dtype)
     for tokens, band in zip(x.split(rows), result.split(rows), strict=True):
         converted = tokens.to(other)
         for features, piece in zip(weight.split(rows), band.split(rows, dim=1), strict=True):
             piece.copy_(converted @ features.to(other).T)
     return result
+
+
+def gated_product(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    """With relu, which leaves both factors exact."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return product(x, gate, wide).relu_().mul_(product(x, up, wide)).to(x.dtype)

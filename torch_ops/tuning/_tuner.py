@@ -2,38 +2,26 @@
 
 import dataclasses
 import itertools
-import numbers
 import reprlib
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import torch_ops._build_info as build
-from torch_ops import _C, _timing
-from torch_ops._linear import linear
-from torch_ops.packing import PackedWeight, pack
+from torch_ops import _C
 from torch_ops.packing._scheme import Format, GroupSize
 from torch_ops.tuning import _cache, _exact_products
 from torch_ops.tuning._cache import DTYPE_NAMES, Entry, Gpu
-from torch_ops.tuning._questions import EXPLAIN, PLANS
-from torch_ops.tuning._weight_format import WeightFormat
+from torch_ops.tuning._layers import Layer, Shape, is_size, layers_of, name_of, packed
+from torch_ops.tuning._questions import EXPLAIN
+from torch_ops.tuning._stopwatch import PlanStopwatch
 
 OWN_CANDIDATES = 12
-CHAIN_US = 500
-MOST_WEIGHTS = 48
 REQUIRED_GAIN = 1.02  # Anything less is within the noise, so the planner's choice stays.
 DEFAULT_MAX_M = 8192
-
-
-class Layer(NamedTuple):
-    n: int
-    k: int
-    dtype: torch.dtype
-    weight_format: WeightFormat | None = None
 
 
 def m_ranges() -> Iterator[tuple[int, int]]:
@@ -46,13 +34,14 @@ def m_ranges() -> Iterator[tuple[int, int]]:
 
 
 def tune(
-    model_or_shapes: torch.nn.Module | Iterable[Sequence[int]],
+    model_or_shapes: torch.nn.Module | Iterable[Shape],
     *,
     dtype: torch.dtype | str | None = None,
     batch_sizes: int | Iterable[int] | None = None,
     format: Format | None = None,
     group_size: GroupSize | None = None,
     symmetric: bool = True,
+    gated: bool = False,
     progress: bool = True,
 ) -> list[Entry]:
     """Times our plans and cuBLASLt's on the current GPU, and keeps the winners in the cache.
@@ -61,12 +50,14 @@ def tune(
 
     Args:
         model_or_shapes: A model, whose linear layers count, dense or packed, or ``(N, K)`` pairs.
+            An accelerated model's shared launches count too. A tuple as N stands for ``linear_multi``.
         dtype: What the layers will run in, or its name, such as ``"bfloat16"`` or ``"bf16"``. The
             default is a model's own, or bfloat16 for pairs.
         batch_sizes: Tune only the ranges of M that hold these. The default is all up to 8192.
         format: What weights of these shapes will be packed as. A model's weights say so themselves.
         group_size: As in ``pack``.
         symmetric: Likewise.
+        gated: The pairs are those of ``gated_linear``.
         progress: Show a progress bar.
 
     Returns:
@@ -75,11 +66,11 @@ def tune(
     """
     from tqdm import tqdm  # Here, to keep it out of everyone else's import time.
 
-    layers = _layers_of(model_or_shapes, None if dtype is None else tunable_dtype(dtype))
+    layers = layers_of(model_or_shapes, None if dtype is None else tunable_dtype(dtype), gated)
     if format is not None or group_size is not None or not symmetric:
         if isinstance(model_or_shapes, torch.nn.Module):
             raise ValueError("tune: expected a format only with shapes. Pack the model beforehand.")
-        layers = _packed(layers, format=format, group_size=group_size, symmetric=symmetric)
+        layers = packed(layers, format=format, group_size=group_size, symmetric=symmetric)
     ranges = _ranges_holding(batch_sizes)
     if not (build.CUDA_OPS and torch.cuda.is_available()):
         raise RuntimeError("tune: needs a CUDA device, and a torch_ops that was built with nvcc")
@@ -98,11 +89,11 @@ def tune(
     ):
         for layer in layers:
             bar.set_description(f"{layer.n} x {layer.k}")
-            stopwatch = PlanStopwatch(*layer)
+            stopwatch = PlanStopwatch(layer)
             if layer.weight_format and not stopwatch.plans(x := stopwatch.inputs(1)):
                 warnings.warn(
                     f"tune: leaving out {layer.n} x {layer.k} as {layer.weight_format}: "
-                    f"{EXPLAIN.ask(x, stopwatch.weights[0]).reason}",
+                    f"{stopwatch.ask(EXPLAIN, x).reason}",
                     stacklevel=2,
                 )
                 bar.update(len(ranges))
@@ -115,57 +106,6 @@ def tune(
             _cache.store(Gpu(device.name, device.sm_count), winners)
             entries += winners
     return entries
-
-
-class PlanStopwatch:
-    """Times plans for one weight shape, in short chains whose weights are not in L2."""
-
-    def __init__(
-        self, n: int, k: int, dtype: torch.dtype, weight_format: WeightFormat | None = None
-    ) -> None:
-        self.n, self.k, self.dtype, self.weight_format = n, k, dtype, weight_format
-        self.flush_l2 = _timing.l2_flusher()
-        self.signs = _exact_products.random_signs(n, k, like=self.inputs(0))
-        if weight_format is None:
-            self.weights = _timing.random_weights(n, k, dtype, MOST_WEIGHTS)
-        else:
-            self.signs = weight_format.from_signs(self.signs)
-            packed = weight_format.pack(self.inputs(n))
-            self.weights = _timing.copies_of(packed, MOST_WEIGHTS)
-
-    def inputs(self, m: int) -> Tensor:
-        return torch.randn(m, self.k, device="cuda", dtype=self.dtype)
-
-    def plans(self, x: Tensor) -> list[str]:
-        """Those that the cache can name."""
-        return [plan for plan in PLANS.ask(x, self.weights[0]) if plan != "unpack"]
-
-    def time_us(self, x: Tensor, plans: Iterable[str], rounds: int = 3) -> dict[str, float]:
-        out = x.new_empty(len(x), self.n)
-
-        def call_with(plan: str) -> _timing.Call:
-            return lambda index: linear(x, self.weights[index], plan=plan, out=out)
-
-        count = round(CHAIN_US / _timing.floor_us(len(x), self.n, self.k))
-        count = min(len(self.weights), max(2, count))
-        # A chain that is its own flush also keeps the GPU under a steady load, as a model does.
-        outgrows_l2 = count * self.weights[0].nbytes > 150e6 or x.nbytes + out.nbytes > 50e6
-        calls = {plan: call_with(plan) for plan in plans}
-        return _timing.race(calls, count, rounds, before=None if outgrows_l2 else self.flush_l2)
-
-    def can_run(self, x: Tensor, plan: str) -> bool:
-        try:
-            EXPLAIN.ask(x, self.weights[0], plan=plan)
-        except RuntimeError:
-            return False
-        return True
-
-    def untuned_plan(self, x: Tensor) -> str:
-        if self.weight_format:  # cuBLASLt is no rival here, so the best estimate decides.
-            return self.plans(x)[0]
-        stream = torch.cuda.current_stream().cuda_stream
-        dtype = _C.DType.__members__[_name_of(self.dtype)]
-        return _C.choose_plan(len(x), self.n, self.k, dtype, _C.describe_device(stream))
 
 
 def _exact_winner(stopwatch: PlanStopwatch, low: int, high: int) -> Entry:
@@ -186,22 +126,34 @@ def _exact_winner(stopwatch: PlanStopwatch, low: int, high: int) -> Entry:
 def _wrong_plan(stopwatch: PlanStopwatch, entry: Entry) -> str | None:
     """Tries what the entry would run: at every M of a step of 8, or at a wider range's ends."""
     low, high = entry.m_min, entry.m_max
-    x = _exact_products.random_signs(high, entry.k, like=stopwatch.signs)
-    expected = _exact_products.product(x, stopwatch.signs)
+    x = _exact_products.random_signs(high, entry.k, like=stopwatch.signs[0])
+    if entry.is_gated:
+        x /= 16  # Or the product of two sums would overflow float16.
+        expected = [_exact_products.gated_product(x, *stopwatch.signs)]
+    else:
+        expected = [_exact_products.product(x, signs) for signs in stopwatch.signs]
     for m in range(low, high + 1) if high - low < 8 else (low, high):
         plan = entry.plan or stopwatch.untuned_plan(x[:m])
-        if stopwatch.can_run(x[:m], plan):
-            out = torch.full_like(expected[:m], torch.nan)
-            if not torch.equal(linear(x[:m], stopwatch.signs, plan=plan, out=out), expected[:m]):
-                return plan
+        if not stopwatch.can_run(x[:m], plan):
+            continue
+        results = stopwatch.multiply(x[:m], stopwatch.signs, plan, "relu")
+        is_right = all(map(torch.equal, results, (each[:m] for each in expected)))
+        for result in results:
+            result.fill_(torch.nan)  # The next plan may get this memory, and leave it as it is.
+        if not is_right:
+            return plan
     return None
+
+
+def _entry_for(layer: Layer, low: int, high: int) -> Entry:
+    fields = layer._asdict() | {"dtype": name_of(layer.dtype)}
+    return Entry(m_min=low, m_max=high, plan=None, **fields)
 
 
 def _tune_range(
     stopwatch: PlanStopwatch, low: int, high: int, barred: Collection[str] = ()
 ) -> Entry:
-    sizes = (stopwatch.n, stopwatch.k, low, high)
-    entry = Entry(_name_of(stopwatch.dtype), *sizes, None, weight_format=stopwatch.weight_format)
+    entry = _entry_for(stopwatch.layer, low, high)
     # Within a step of 8 the kernel does the same work. A wider range is judged at both ends.
     samples = [stopwatch.inputs(m) for m in ([high] if high - low < 8 else [low, high])]
     defaults = [stopwatch.untuned_plan(x) for x in samples]
@@ -238,12 +190,8 @@ def _tune_range(
     return dataclasses.replace(entry, plan=plan, cublas_version=version)
 
 
-def _name_of(dtype: torch.dtype | str) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def tunable_dtype(given: torch.dtype | str) -> torch.dtype:
-    name = DTYPE_NAMES.get(_name_of(given).lower())
+    name = DTYPE_NAMES.get(name_of(given).lower())
     if name is None:
         raise ValueError(
             "tune: expected dtype to be torch.float16, bfloat16, float32 or float64, or a name "
@@ -253,56 +201,12 @@ def tunable_dtype(given: torch.dtype | str) -> torch.dtype:
     return dtype
 
 
-def _is_size(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and 0 < int(value) <= 2**30
-
-
-def _layers_of(
-    source: torch.nn.Module | Iterable[Sequence[int]], dtype: torch.dtype | None
-) -> list[Layer]:
-    layers: list[Layer] = []
-    if isinstance(source, torch.nn.Module):
-        for module in source.modules():
-            weight: Any = module._parameters.get("weight")
-            if isinstance(module, torch.nn.Linear):
-                n, k, weight = module.out_features, module.in_features, module.weight
-            elif isinstance(weight, PackedWeight) and weight.dim() == 2 and weight._is_transposed:
-                k, n = weight.shape  # GPT-2's Conv1D, which is an [N, K] weight once it is packed.
-            else:
-                continue
-            if n * k > 0 and _name_of(weight.dtype) in _C.DType.__members__:
-                layers.append(Layer(n, k, dtype or weight.dtype, WeightFormat.of(weight)))
-    elif isinstance(source, str | Tensor) or not isinstance(source, Iterable):
-        got = "a tensor" if isinstance(source, Tensor) else reprlib.repr(source)
-        raise TypeError(
-            f"tune: expected a model, or (N, K) pairs such as [(6144, 4096)], got {got}"
-        )
-    else:
-        for shape in source:
-            if not (isinstance(shape, Sized) and len(shape) == 2 and all(map(_is_size, shape))):
-                raise ValueError(
-                    f"tune: expected (N, K) pairs of positive sizes, got {reprlib.repr(shape)}. "
-                    "Pass a list such as [(6144, 4096)], or a model."
-                )
-            layers.append(Layer(int(shape[0]), int(shape[1]), dtype or torch.bfloat16))
-    if not layers:
-        raise ValueError("tune: found no linear layer to tune")
-    return list(dict.fromkeys(layers))
-
-
-def _packed(layers: list[Layer], **packing: Any) -> list[Layer]:  # noqa: ANN401
-    """With the formats that `pack` would give their weights."""
-    weights = (torch.empty(n, k, dtype=dtype, device="meta") for n, k, dtype, _ in layers)
-    formats = (WeightFormat.of(pack(weight, **packing)) for weight in weights)
-    return [Layer(*layer[:3], format) for layer, format in zip(layers, formats, strict=True)]
-
-
 def _ranges_holding(batch_sizes: int | Iterable[int] | None) -> list[tuple[int, int]]:
     given = batch_sizes.tolist() if isinstance(batch_sizes, Tensor | np.ndarray) else batch_sizes
     if given is None:
         given = range(1, DEFAULT_MAX_M + 1, 8)
     sizes = list(given) if isinstance(given, Iterable) else [given]
-    if not sizes or not all(map(_is_size, sizes)):
+    if not sizes or not all(map(is_size, sizes)):
         raise ValueError(
             "tune: expected positive batch sizes, such as 16 or [1, 16], "
             f"got {reprlib.repr(batch_sizes)}"

@@ -13,6 +13,7 @@ LinearGroup LinearGroup::siblings(std::span<const LinearProblem> layers) {
   LinearProblem expected = layers.front();
   expected.activation = Activation::kNone;
   expected.residual = {};
+  expected.keeps_slope = false;
   expected.out_dtype = expected.dtype;
   for (const LinearProblem& layer : layers) {
     expected.n = layer.n;
@@ -35,7 +36,28 @@ LinearGroup LinearGroup::gated(const LinearProblem& gate, const MatrixLayout& up
   up.weight = up_weight;
   up.activation = Activation::kNone;
   group.size_ = 2;
-  group.is_gated_ = true;
+  group.kind_ = Kind::kGated;
+  return group;
+}
+
+LinearGroup LinearGroup::summed(std::span<const LinearProblem> terms) {
+  require(!terms.empty() && terms.size() <= kMaxLayers, "expected 1 to ", kMaxLayers,
+          " summed layers, got ", terms.size());
+  LinearGroup group(terms.front());
+  const LinearProblem& first = terms.front();
+  LinearProblem expected = LinearProblem::contiguous(first.m, first.n, first.k, first.dtype);
+  expected.allow_tf32 = first.allow_tf32;
+  expected.out = first.out;
+  for (const LinearProblem& term : terms) {
+    expected.k = term.k;
+    expected.x = term.x;
+    expected.weight = term.weight;
+    require(term == expected,
+            "summed layers may differ only in k, x and weight, and must be plain, dense products");
+  }
+  std::ranges::copy(terms, group.layers_.begin());
+  group.size_ = terms.size();
+  group.kind_ = Kind::kSummed;
   return group;
 }
 

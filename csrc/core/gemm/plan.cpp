@@ -48,7 +48,8 @@ std::optional<Plan> read_plan(NameReader& reader) {
     return std::nullopt;
   }
   plan.half_sm = reader.take("_half");
-  if (!plan.half_sm && !reader.take("_full")) return std::nullopt;
+  plan.ping_pong = !plan.half_sm && reader.take("_pingpong");
+  if (!plan.half_sm && !plan.ping_pong && !reader.take("_full")) return std::nullopt;
   return plan;
 }
 
@@ -58,10 +59,11 @@ std::optional<Plan> read_plan(NameReader& reader) {
 std::string plan_name(const Plan& plan) {
   using std::to_string;
   if (const auto* own = std::get_if<Sm90Plan>(&plan)) {
+    const char* whole_sm = own->ping_pong ? "_pingpong" : "_full";
     return "sm90_" + to_string(own->rows) + "x" + to_string(own->tokens) + "x" +
            to_string(own->stage_k) + "_cluster" + to_string(own->cluster.along_rows) + "x" +
            to_string(own->cluster.along_tokens) + "_split" + to_string(own->cluster.split_k) +
-           (own->half_sm ? "_half" : "_full");
+           (own->half_sm ? "_half" : whole_sm);
   }
   std::string name = "cublaslt";
   if (const auto& algorithm = std::get<CublasLtPlan>(plan).algorithm) {

@@ -30,7 +30,7 @@ template <class Visit>
 void for_each_feature_count(const LinearGroup& group, ClusterShape cluster,
                             std::int64_t token_steps, int resident_clusters, Visit visit) {
   const std::int64_t largest_n = group.largest_n();
-  const int unit = sm90::feature_unit(group);
+  const int unit = sm90::tile_unit(group).features;
   for (int features = sm90::kMmaFeatures; features <= kMaxTileSide;
        features += sm90::kMmaFeatures) {
     if (features - sm90::kMmaFeatures >= largest_n) return;
@@ -56,20 +56,23 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
   const LinearProblem& problem = group.first();
   // Any M divides into tiles of at least half the widest, so some plan is always left.
   const int narrow_below_tokens = std::min(96, sm90::widest_tile_tokens(group) / 2);
+  const int unit = sm90::tile_unit(group).tokens;
   for (const ClusterShape cluster : kClusterShapes) {
     const int resident_clusters = device.resident_clusters[cluster.blocks()];
     if (resident_clusters == 0) continue;
-    for (int tokens = sm90::kFragmentTokens; tokens <= kMaxTileSide;
-         tokens += sm90::kFragmentTokens) {
+    for (int tokens = unit; tokens <= kMaxTileSide; tokens += unit) {
       const std::int64_t token_steps = ceil_div(problem.m, tokens * cluster.along_tokens);
       const bool narrower_would_do =
-          even_side(problem.m, token_steps * cluster.along_tokens, sm90::kFragmentTokens) < tokens;
+          even_side(problem.m, token_steps * cluster.along_tokens, unit) < tokens;
       if (narrower_would_do || (cluster.along_tokens > 1 && tokens >= problem.m)) continue;
       const bool is_narrow = token_steps > 1 && tokens < narrow_below_tokens;
       const auto with_features = [&](int features, std::int64_t waves) {
-        // Splitting K and narrow tiles both serve to fill one wave.
-        if (waves > 1 && (cluster.split_k > 1 || is_narrow)) return;
+        // Narrow tiles serve to fill one wave. So does splitting K, unless invariance asks for it.
+        if (waves > 1 && (is_narrow || (cluster.split_k > 1 && !problem.batch_invariant))) return;
         for (const int stage_k : {64, 128, 256, 512}) {
+          if ((waves > 1 || problem.keeps_slope) && stage_k <= 128) {
+            visit(Sm90Plan{features, tokens, stage_k, cluster, false, /*ping_pong=*/true});
+          }
           visit(Sm90Plan{features, tokens, stage_k, cluster, /*half_sm=*/false});
           // Over many waves of wide tiles, a large ring beats a second block on the SM.
           if (waves > 2 && token_steps > 1) continue;
@@ -104,10 +107,14 @@ bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& devi
   return estimate_us > std::max(1.16 * floor_us, floor_us + (is_mostly_stores ? 0 : 4));
 }
 
+bool is_for_training(const LinearGroup& group) {
+  return group.first().keeps_slope || group.is_summed();
+}
+
 const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescription& device,
                                    const RankedPlan& best) {
   const LinearProblem& problem = group.first();
-  if (problem.batch_invariant) return nullptr;
+  if (problem.batch_invariant || is_for_training(group)) return nullptr;
   if (!problem.weight_format.is_dense()) {
     // It needs the codes untiled first, which only a small weight and a long x repay.
     const bool repays = problem.m >= 8192 && problem.n * problem.k <= 8 << 20 && problem.n >= 1024;
@@ -117,7 +124,7 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
                : nullptr;
   }
   // As in a weight's gradient, where the copy would be as large as the layer's input.
-  if (problem.weight.transposed && !problem.x.has_aligned_rows()) {
+  if (problem.weight.transposed && problem.x.alignment_bytes < 16) {
     return "the Hopper kernel would have to copy x";
   }
   // Its kernels for odd sizes are slow, and it needs more kernels for groups and most epilogues.
@@ -130,8 +137,9 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
     return "cuBLASLt is as fast on a transposed weight with this many tokens";
   }
   if (at_its_best && tiles_fit_badly(problem, device, best.estimate_us)) {
-    return problem.x.transposed ? "the Hopper kernel would have to copy the transposed x"
-                                : "the Hopper kernel's tiles fit this size badly";
+    const bool copies_x = problem.x.transposed && !problem.weight.transposed;
+    return copies_x ? "the Hopper kernel would have to copy the transposed x"
+                    : "the Hopper kernel's tiles fit this size badly";
   }
   constexpr int kLongK = 32768;
   if (at_its_best && problem.k >= kLongK && best.plan.cluster.split_k == kMaxClusterBlocks) {
@@ -154,7 +162,14 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDe
         shape.storage.ring.k_tiles_per_stage * sm90::k_tile_depth(sm90::operands_of(group)) <=
         plan.stage_k / 2;
     if (shorter_stage_holds_all) return;
-    if (sm90::can_read_transposed(group) && shape.repacked_weight_bytes > 0) return;
+    const sm90::KernelRow& kernel = sm90::kKernels[shape.kernel];
+    const bool is_cut_down = plan.half_sm || plan.ping_pong || plan.rows > kernel.max_features() ||
+                             plan.tokens > kernel.budget.max_tokens;
+    if (kernel.weights.sums_segments && is_cut_down) return;
+    const bool has_transposed_twin = !kernel.weights.sums_segments && !kernel.keeps_slopes();
+    if (has_transposed_twin && sm90::can_read_transposed(group) && !kernel.weights.is_transposed) {
+      return;
+    }
     ranked.push_back({plan, costs.estimate_us(device, shape)});
   });
   std::ranges::sort(ranked, {}, &RankedPlan::estimate_us);
@@ -163,7 +178,11 @@ std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDe
 
 const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& device,
                           const Plan& plan) {
-  if (const auto* own = std::get_if<Sm90Plan>(&plan)) {
+  const auto* own = std::get_if<Sm90Plan>(&plan);
+  if (is_for_training(group) && (own == nullptr || group.first().dtype == DType::kFloat32)) {
+    return "only the 16-bit Hopper kernel keeps slopes, or sums several layers";
+  }
+  if (own != nullptr) {
     if (group.first().dtype == DType::kFloat32) return sm90::float32::obstacle(group, device, *own);
     sm90::LaunchShape shape{};
     return sm90::lay_out(group, device, *own, shape);
@@ -194,7 +213,10 @@ PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device
       device.sm90_obstacle.empty() && !problem.batch_invariant) {
     return {CublasLtPlan{}, "the float32 kernel would be slower, or does not take this call"};
   }
-  const bool copies_weight = group.has_transposed_weight() && !sm90::can_read_transposed(group);
+  // Over this many tokens a copy repays, since cuBLASLt's kernels for odd sizes are so slow.
+  constexpr int kLeastTokensForCopy = 512;
+  const bool copies_weight = group.has_transposed_weight() && !sm90::can_read_transposed(group) &&
+                             problem.m < kLeastTokensForCopy && !problem.keeps_slope;
   const char* why =
       why_always_cublaslt({problem.dtype, copies_weight, problem.batch_invariant}, device);
   if (why == nullptr) why = sm90::obstacle(group, device);
@@ -202,6 +224,7 @@ PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device
   if (ranked.empty()) {
     if (why == nullptr) why = "no plan of the Hopper kernel fits";
     require(problem.weight_format.is_dense(), "no kernel takes this weight format: ", why);
+    require(!is_for_training(group), "slopes and summed layers need the Hopper kernel, but ", why);
     require(plan_obstacle(group, device, CublasLtPlan{}) == nullptr,
             "batch_invariant=True needs the Hopper kernel, but ", why);
     return {CublasLtPlan{}, why};

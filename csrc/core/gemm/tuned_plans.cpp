@@ -24,15 +24,23 @@ bool resembles_measurement(const LinearProblem& problem, const Plan& plan) {
 
 }  // namespace
 
-const Plan* TunedPlans::find(const LinearProblem& problem, const DeviceDescription& device) const {
+const Plan* TunedPlans::find(const LinearGroup& group, const DeviceDescription& device) const {
+  const LinearProblem& problem = group.first();
+  if (group.is_summed() || problem.keeps_slope) return nullptr;
   const auto found = std::ranges::find_if(plans_, [&](const TunedPlan& tuned) {
     return tuned.n == problem.n && tuned.k == problem.k && tuned.dtype == problem.dtype &&
            tuned.weight_format == problem.weight_format && tuned.m_min <= problem.m &&
            problem.m <= tuned.m_max && tuned.sm_count == device.sm_count &&
-           tuned.gpu == device.name;
+           tuned.gpu == device.name && tuned.is_gated == group.is_gated() &&
+           std::ranges::equal(tuned.siblings, group.outputs().subspan(1), {}, {},
+                              &LinearProblem::n);
   });
-  return found != plans_.end() && resembles_measurement(problem, found->plan) ? &found->plan
-                                                                              : nullptr;
+  if (found == plans_.end()) return nullptr;
+  const auto resembles = [&](LinearProblem layer) {
+    if (group.is_gated()) layer.activation = Activation::kNone;  // Its measurement has one too.
+    return resembles_measurement(layer, found->plan);
+  };
+  return std::ranges::all_of(group.layers(), resembles) ? &found->plan : nullptr;
 }
 
 bool TunedPlans::is_only_for_others(const DeviceDescription& device) const {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <optional>
 #include <tuple>
 #include <utility>
 
 #include "gemm/cublaslt/float8_launcher.h"
 #include "gemm/cublaslt/matmul.h"
-#include "gemm/cublaslt/separate_epilogue.h"
 #include "gemm/group_launcher.h"
 #include "torch_ops/core/error.h"
 
@@ -17,11 +17,23 @@ namespace {
 
 constexpr std::int64_t kMaxExtent = std::numeric_limits<int>::max();
 
-bool fits_one_call(const LinearGroup& group) {
+bool is_one_product(const LinearGroup& group) {
   const LinearProblem& problem = group.first();
   return group.layers().size() == 1 && std::min({problem.m, problem.n, problem.k}) > 0 &&
-         !problem.quantize_x && can_fuse(problem) &&
+         !problem.quantize_x &&
          std::max({problem.m, problem.n, problem.out.stride, problem.residual.stride}) < kMaxExtent;
+}
+
+bool fits_one_call(const LinearGroup& group) {
+  return is_one_product(group) && can_fuse(group.first());
+}
+
+// Unrounded, and with no epilogue.
+LinearProblem sums_of(LinearProblem problem) {
+  problem.activation = Activation::kNone;
+  problem.bias = problem.residual = {};
+  problem.out_dtype = accumulator_dtype(problem.dtype);
+  return problem;
 }
 
 class FusedLauncher final : public LinearLauncher {
@@ -102,14 +114,11 @@ class StagedLauncher final : public GroupLauncher {
 
   void add_matmul(std::size_t layer, std::int64_t m, std::int64_t n,
                   const DeviceDescription& device) {
-    LinearProblem plain = group().layers()[layer];
+    LinearProblem plain = sums_of(group().layers()[layer]);
     plain.m = m;
     plain.n = n;
-    plain.activation = Activation::kNone;
-    plain.bias = plain.residual = {};
-    plain.out_dtype = accumulator_dtype(plain.dtype);
     plain.out = MatrixLayout::of(nullptr, sums_stride_, plain.out_dtype);
-    Matmul matmul(plain, device, kWorkspaceBytes - kSumsBytes);
+    Matmul matmul(plain, device, kWorkspaceBytes - group().layers().size() * sums_bytes_);
     require(matmul.select({}), "cuBLASLt has no algorithm for it");
     scratch_bytes_ = std::max(scratch_bytes_, matmul.workspace_bytes());
     matmuls_.emplace(std::tuple(layer, m, n), matmul);
@@ -138,6 +147,34 @@ class StagedLauncher final : public GroupLauncher {
   std::size_t scratch_bytes_ = 0;
   // By the layer and the panel's size.
   std::map<std::tuple<std::size_t, std::int64_t, std::int64_t>, Matmul> matmuls_;
+};
+
+// A result as wide as its sums needs no panels, whose last waves leave SMs idle. It takes the whole
+// product, and the epilogue finishes it there.
+class InPlaceLauncher final : public LinearLauncher {
+ public:
+  InPlaceLauncher(const LinearProblem& problem, const Matmul& sums, const DeviceDescription& device)
+      : problem_(problem), sums_(sums) {
+    if (problem.has_residual()) staged_.emplace(problem, device);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes() const override {
+    return std::max(sums_.workspace_bytes(), staged_ ? staged_->workspace_bytes() : 0);
+  }
+
+  void launch(const LinearPointers& pointers, void* workspace, cudaStream_t stream) const override {
+    if (staged_ && pointers.residual == pointers.out) {
+      return staged_->launch(pointers, workspace, stream);
+    }
+    sums_.launch(pointers, workspace, stream);
+    launch_separate_epilogue(problem_, pointers, pointers.out, nullptr, problem_.out.stride,
+                             stream);
+  }
+
+ private:
+  LinearProblem problem_;
+  Matmul sums_;
+  std::optional<StagedLauncher> staged_;  // For a residual that the sums would overwrite.
 };
 
 class OneByOneLauncher final : public GroupLauncher {
@@ -172,6 +209,11 @@ std::unique_ptr<const LinearLauncher> launcher_for_one_output(const LinearGroup&
   }
   require(!plan.algorithm, "cuBLASLt does not accept that algorithm for these operands");
   if (group.first().quantize_x) return make_float8_launcher(group.first(), device);
+  const LinearProblem& problem = group.first();
+  if (is_one_product(group) && problem.out_dtype == accumulator_dtype(problem.dtype)) {
+    Matmul sums(sums_of(problem), device, kWorkspaceBytes);
+    if (sums.select({})) return std::make_unique<InPlaceLauncher>(problem, sums, device);
+  }
   return std::make_unique<StagedLauncher>(group, device);
 }
 

@@ -1,14 +1,14 @@
 #include <algorithm>
 
-#include "gemm/cublaslt/separate_epilogue.h"
 #include "torch_ops/device/element_type.cuh"
+#include "torch_ops/gemm.h"
 #include "torch_ops/runtime/cuda_check.h"
 
 namespace torch_ops {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRowsAtOnce = 4;
+constexpr int kRowsAtOnce = 8;
 
 template <class Sum, class Bias, class Out>
 __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProblem problem,
@@ -16,12 +16,12 @@ __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProbl
                                                                      const Sum* sums,
                                                                      const Sum* factors,
                                                                      std::int64_t sums_stride) {
-  const std::int64_t column = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const std::int64_t column = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (column >= problem.n) return;
   const Sum bias = pointers.bias ? Sum(static_cast<const Bias*>(pointers.bias)[column]) : Sum(0);
   const Out* residual = static_cast<const Out*>(pointers.residual);
-  for (std::int64_t first = blockIdx.y * kRowsAtOnce; first < problem.m;
-       first += gridDim.y * kRowsAtOnce) {
+  for (std::int64_t first = (blockIdx.y * blockDim.y + threadIdx.y) * kRowsAtOnce;
+       first < problem.m; first += gridDim.y * blockDim.y * kRowsAtOnce) {
     Sum values[kRowsAtOnce];
     Sum scales[kRowsAtOnce];
     Sum addends[kRowsAtOnce];
@@ -48,15 +48,18 @@ __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProbl
 void launch_separate_epilogue(const LinearProblem& problem, const LinearPointers& pointers,
                               const void* sums, const void* factors, std::int64_t sums_stride,
                               cudaStream_t stream) {
-  const dim3 grid(ceil_div(problem.n, kThreads),
-                  std::min<std::int64_t>(ceil_div(problem.m, kRowsAtOnce), 65535));
+  const int across = std::min<std::int64_t>(round_up(problem.n, 32), kThreads);
+  const int down = kThreads / across;
+  const dim3 grid(ceil_div(problem.n, across),
+                  std::min<std::int64_t>(ceil_div(problem.m, down * kRowsAtOnce), 65535));
   device::with_element_type(problem.dtype, [&]<class Element>(Element) {
     using Sum = device::SumOf<Element>;
     const auto kernel = problem.out_dtype == problem.dtype
                             ? separate_epilogue_kernel<Sum, Element, Element>
                             : separate_epilogue_kernel<Sum, Element, Sum>;
-    kernel<<<grid, kThreads, 0, stream>>>(problem, pointers, static_cast<const Sum*>(sums),
-                                          static_cast<const Sum*>(factors), sums_stride);
+    kernel<<<grid, dim3(across, down), 0, stream>>>(problem, pointers,
+                                                    static_cast<const Sum*>(sums),
+                                                    static_cast<const Sum*>(factors), sums_stride);
   });
   runtime::check(cudaGetLastError(), "launch the epilogue kernel");
 }

@@ -10,6 +10,7 @@ namespace torch_ops::sm90 {
 struct Block {
   const TileGrid& grid;
   SharedStorage storage;
+  int team;  // Of a consumer's warp: see ping_pong.cuh.
   KRange k_range = grid.k_range(coord());
 
   __device__ __forceinline__ ClusterCoord coord() const { return {grid.cluster, cluster::rank()}; }

@@ -15,8 +15,12 @@ struct Config {
   static constexpr WeightEncoding kEncoding = kWeightEncoding;
 
   static constexpr Operands kOperands = kKernels[kRow].weights.operands;
+  static constexpr bool kHasTransposedX = kKernels[kRow].weights.has_transposed_x;
   static constexpr int kConsumers = kKernels[kRow].budget.consumers;
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
+  static constexpr int kTeams = kKernels[kRow].budget.teams;
+  static constexpr bool kIsPingPong = kKernels[kRow].is_ping_pong();
+  static_assert(!kIsPingPong || kConsumers == 1);
   static constexpr int kWeights = kKernels[kRow].weights_per_tile();
   // A consumer has kOutputTiles MMA tiles of each weight.
   static constexpr int kMmaTiles = kKernels[kRow].budget.mma_tiles;
@@ -28,10 +32,14 @@ struct Config {
   static constexpr int kConsumerRegisters = kKernels[kRow].budget.consumer_registers;
   static constexpr bool kMovesRegisters = kConsumerRegisters > 0;
   static constexpr int kProducerRegisters =
-      kLaunchRegisters * (kConsumers + 1) - kConsumers * kConsumerRegisters;
+      kLaunchRegisters + kTeams * kConsumers * (kLaunchRegisters - kConsumerRegisters);
 
   // One thread's share of a tile: four sums of each fragment, as wgmma.cuh lays them out.
   using Accumulators = float[kMmaTiles][4 * kFragments];
+
+  static __device__ __forceinline__ int consumer_of(int team_warp) {
+    return kIsPingPong ? 0 : team_warp / 4;
+  }
 
   // Which weight a consumer's MMA tile multiplies, and where it starts within the block's tile.
   static __device__ __forceinline__ constexpr int weight_of(int mma) { return mma / kOutputTiles; }
@@ -39,6 +47,7 @@ struct Config {
     return (consumer * kOutputTiles + mma % kOutputTiles) * kMmaFeatures;
   }
 
+  static constexpr bool kCanSplitK = !kIsPingPong && !kKernels[kRow].weights.sums_segments;
   static constexpr bool kCanShareK = kKernels[kRow].can_share_k();
   static __device__ __forceinline__ int consumers_along_k(const StorageLayout& layout) {
     return kCanShareK ? layout.ring.consumers_along_k : 1;
@@ -66,14 +75,18 @@ __device__ __forceinline__ int thread_feature() {
 // The first of this thread's two tokens in a fragment. The other is the next.
 __device__ __forceinline__ int thread_token() { return consumer_thread() % 4 * 2; }
 
-// Named barrier 1 is for all consumers, and each has one of its own after that.
+// The first named barrier of each kind. There is one for each team, or for each consumer.
+enum NamedBarrier : int { kTeamBarrier = 1, kConsumerBarrier = 3, kTurnBarrier = 6 };
+
+// All consumers of one tile.
 template <class Config>
-__device__ __forceinline__ void sync_all_consumers() {
-  device::sync_threads(1, Config::kConsumerThreads);
+__device__ __forceinline__ void sync_team(int team) {
+  device::sync_threads(kTeamBarrier + team, Config::kConsumerThreads);
 }
 
+// The consumer counts within the block.
 __device__ __forceinline__ void sync_consumer(int consumer) {
-  device::sync_threads(2 + consumer, kWarpgroupThreads);
+  device::sync_threads(kConsumerBarrier + consumer, kWarpgroupThreads);
 }
 
 }  // namespace torch_ops::sm90

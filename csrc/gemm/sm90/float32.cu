@@ -15,7 +15,7 @@ namespace {
 constexpr int kLanes = 32;
 constexpr int kTileSums = kTileRows * kTileTokens;
 constexpr int kHalfRows = kTileRows / 2;
-constexpr int kPrefetchedSteps = 2;
+constexpr int kPrefetchedSteps = 1;
 using Pack = device::Pack<float>;
 constexpr int kPackWidth = device::kPackWidth<float>;
 

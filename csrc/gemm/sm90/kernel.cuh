@@ -8,15 +8,10 @@
 
 #include "gemm/sm90/mainloop.cuh"
 #include "gemm/sm90/parts.cuh"
-#include "gemm/sm90/producer.cuh"
 #include "gemm/sm90/split_k.cuh"
+#include "gemm/sm90/x_producer.cuh"
 
 namespace torch_ops::sm90 {
-
-struct XParams {
-  bool evict_first;
-  bool by_stage;
-};
 
 // The scalars come before the tensor maps, so that they span few lines of the constant cache.
 template <class Config, class WeightPath, class Scheduler, class Epilogue>
@@ -28,7 +23,7 @@ struct KernelParams {
   typename Epilogue::Params epilogue;
   typename WeightPath::Params weights;
 
-  OperandMaps x_maps;
+  OperandMaps x_maps[Scheduler::kTerms];
   typename WeightPath::Maps weight_maps;
   typename Epilogue::Maps epilogue_maps;
 
@@ -39,56 +34,33 @@ struct KernelParams {
                         Scheduler::describe(launch)};
     Epilogue::describe(launch, params.epilogue, params.epilogue_maps);
     WeightPath::describe(launch, params.weights, params.weight_maps);
-    params.x_maps = launch.map_x();
+    for (std::size_t term = 0; term < launch.group.terms().size(); ++term) {
+      params.x_maps[term] = launch.map_x(term);
+    }
     return params;
   }
 };
 
-// x has a warp of its own, since issuing a load takes a warp about as long as a small k-tile takes
-// the tensor cores.
-template <class Config, class Scheduler, class Epilogue>
-__device__ __forceinline__ void produce_x(const Block& block, const OperandMaps& maps,
-                                          XParams params, const Scheduler& scheduler,
-                                          const Epilogue& epilogue) {
-  with_tma_producer(block, block.x_peer_bit(), params.evict_first, [&](auto producer) {
-    scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
-      tile.first_token = warp_uniform(tile.first_token);
-      tile.tokens = warp_uniform(tile.tokens);
-      const CUtensorMap& map = maps.choose(tile.tokens < block.grid.tile.tokens);
-      if (code_bits(Config::kEncoding) == 4 && params.by_stage) {
-        const RingLayout& ring = block.storage.layout().ring;
-        producer.load_tile_by_stages(ring.k_tiles_per_stage * ring.k_tile_bytes,
-                                     [&](SharedAddress stage, int k, auto copy) {
-                                       copy(stage, map, int3{0, tile.first_token, k});
-                                     });
-      } else {
-        producer.load_tile(tile.tokens * kSwizzleRowBytes, [&](KTile k_tile, int k, auto copy) {
-          copy(k_tile.x(), map, k * kTileK, tile.first_token);
-        });
-      }
-      epilogue.prefetch_after_loads(tile);
-    });
-    // The block must not exit while its peers can still arrive on its barriers.
-    if (block.grid.cluster.multicast_blocks() > 1) producer.drain();
-  });
-}
-
+// `warp` counts within its team.
 template <class Config, class WeightPath, class Scheduler, class Epilogue>
 __device__ __forceinline__ void consume(const Block& block, int warp, WeightPath& weights,
                                         const Scheduler& scheduler, const Epilogue& epilogue) {
-  Mainloop<Config, WeightPath> mainloop(block, weights, warp / 4);
+  Mainloop<Config, WeightPath> mainloop(block, weights, Config::consumer_of(warp));
   typename Config::Accumulators sums;
+  int turn = 0;
   // Without the attribute, nvcc makes this lambda a call and spills the accumulators.
   scheduler.for_each_tile([&](WorkTile tile, bool is_last) __attribute__((always_inline)) {
+    if (turn++ % Config::kTeams != block.team) return mainloop.skip_tile();
     wait_for_previous_kernel();
     epilogue.prefetch_before_mainloop(tile);
-    mainloop.multiply(sums, tile);
+    if (Config::kIsPingPong && turn > 1) wait_for_turn(block.team);
+    mainloop.multiply(sums, tile, is_last);
     const int last_slot = mainloop.held_slot();
     // After the last tile nothing refills the stage, so the epilogue can borrow it though released.
     if (block.storage.layout().output_buffer.borrowed_tokens == 0 || is_last) {
       mainloop.release_held_stage();
     }
-    if (block.grid.cluster.split_k > 1) {
+    if (Config::kCanSplitK && block.grid.cluster.split_k > 1) {
       tile = reduce_across_splits<Config>(block, warp, tile, sums);
     }
     epilogue.store(tile, sums, last_slot);
@@ -101,13 +73,16 @@ __device__ __forceinline__ void consume(const Block& block, int warp, WeightPath
 template <class Config, class WeightPath, class Scheduler, class Epilogue>
 __global__ __maxnreg__(Config::kLaunchRegisters) void linear_kernel(
     const __grid_constant__ KernelParams<Config, WeightPath, Scheduler, Epilogue> params) {
-  constexpr int kXWarp = Config::kConsumerThreads / kWarpThreads;
+  constexpr int kTeamWarps = Config::kConsumerThreads / kWarpThreads;
+  constexpr int kXWarp = Config::kTeams * kTeamWarps;
   constexpr int kFirstWeightWarp = kXWarp + 1;
   extern __shared__ __align__(kSwizzleAlignmentBytes) unsigned char shared[];
   const int warp = warp_uniform(threadIdx.x / kWarpThreads);
-  const Block block{params.grid, {shared, params.storage}};
+  const int team = Config::kIsPingPong ? warp / kTeamWarps : 0;
+  const int team_warp = warp - team * kTeamWarps;
+  const Block block{params.grid, {shared, params.storage}, team};
   const Scheduler scheduler(block, params.scheduler);
-  const Epilogue epilogue(block, params.epilogue, params.epilogue_maps, warp);
+  const Epilogue epilogue(block, params.epilogue, params.epilogue_maps, team_warp);
   WeightPath weights(block, params.weights, params.weight_maps);
   const ClusterShape shape = block.grid.cluster;
 
@@ -115,14 +90,15 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void linear_kernel(
     const WorkTile tile = scheduler.first_tile();
     if (tile.features > 0 && tile.tokens > 0 && elect_one_lane()) {
       weights.prefetch_descriptors(tile);
-      tma::prefetch_descriptor(params.x_maps.choose(tile.tokens < block.grid.tile.tokens));
+      tma::prefetch_descriptor(params.x_maps[0].choose(tile.tokens < block.grid.tile.tokens));
     }
   } else if (warp == kFirstWeightWarp) {
     weights.prefetch_to_l2(scheduler.first_tile());
   } else if (warp == 0 && elect_one_lane()) {
-    block.storage.stage_barriers().initialize(params.storage.ring.stages,
-                                              /*full_arrivals=*/1 + weights.arrivals(),
-                                              /*empty_arrivals=*/kXWarp * shape.multicast_blocks());
+    block.storage.stage_barriers().initialize(
+        params.storage.ring.stages,
+        /*full_arrivals=*/1 + weights.arrivals(),
+        /*empty_arrivals=*/kTeamWarps * shape.multicast_blocks());
     mbarrier::initialize(block.storage.partials_barrier(), 1);
     mbarrier::publish_initialization();
   }
@@ -139,7 +115,7 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void linear_kernel(
     if (shape.split_k > 1) wait_for_room_for_partials(block);
   } else {
     if constexpr (Config::kMovesRegisters) grow_warpgroup_registers<Config::kConsumerRegisters>();
-    consume<Config>(block, warp, weights, scheduler, epilogue);
+    consume<Config>(block, team_warp, weights, scheduler, epilogue);
   }
 }
 

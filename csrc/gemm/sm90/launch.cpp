@@ -62,8 +62,16 @@ runtime::TmaMatrix Launch::x_operand() {
   return {free_workspace + x.codes_offset, problem.m, x.row_bytes / 2, x.row_bytes};
 }
 
-OperandMaps Launch::map_x() {
+OperandMaps Launch::map_x(std::size_t term) {
+  const LinearProblem& layer = group.terms()[term];
+  if (kKernels[shape.kernel].weights.has_transposed_x) {
+    const CUtensorMap map = runtime::tensor_map(
+        {pointers[term].x, layer.k, layer.m, 2 * layer.x.stride}, {kTileK, kTransposedBoxRows});
+    return {map, map};
+  }
   const runtime::TmaBox box{shape.grid.tile.tokens, kTileK};
+  if (term > 0)
+    return OperandMaps::of({pointers[term].x, layer.m, layer.k, 2 * layer.x.stride}, box);
   if (!shape.loads_x_by_stage) return OperandMaps::of(x_operand(), box);
   const CUtensorMap map =
       runtime::tensor_map(x_operand(), box, shape.storage.ring.k_tiles_per_stage, kSwizzleRowBytes);

@@ -41,7 +41,7 @@ struct Launch {
                                 int tile_rows);
   // With quantize_x, this launches the kernel that writes a QuantizedX at `free_workspace`.
   runtime::TmaMatrix x_operand();
-  OperandMaps map_x();
+  OperandMaps map_x(std::size_t term);
 
   // Whether no later tile needs the operand. It should then not push the rest out of L2.
   [[nodiscard]] bool evicts_weight_first() const;

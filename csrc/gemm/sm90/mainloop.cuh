@@ -1,12 +1,13 @@
 // A consumer's pass over K.
 //
 // Every output element is summed in one order, an instruction at a time with K ascending, whatever
-// the tile. So without split-K a token's bits do not depend on the plan, which is all that batch
-// invariance takes.
+// the tile. So a token's bits depend only on where K is cut, which segments.h fixes for batch
+// invariance.
 #pragma once
 
 #include "gemm/sm90/block.cuh"
 #include "gemm/sm90/config.cuh"
+#include "gemm/sm90/ping_pong.cuh"
 #include "torch_ops/device/tma.cuh"
 
 namespace torch_ops::sm90 {
@@ -20,6 +21,7 @@ class Mainloop {
       : storage_(block.storage),
         weights_(weights),
         consumer_(consumer),
+        team_(block.team),
         k_tiles_(warp_uniform(block.k_range.count)),
         has_peer_(lane() < block.grid.cluster.multicast_blocks()),
         peer_barriers_(storage_.stage_barriers().in_block(block.first_multicast_rank() +
@@ -27,11 +29,18 @@ class Mainloop {
 
   // Returns with the last stage unreleased. Either the caller releases it, or the epilogue borrows
   // it and the next tile releases it once it is under way.
-  __device__ __forceinline__ void multiply(Accumulators& sums, WorkTile tile) {
+  __device__ __forceinline__ void multiply(Accumulators& sums, WorkTile tile, bool is_last) {
+    is_last_tile_ = is_last;
     weights_.with_multiplier(tile, consumer_, [&](auto multiplier) __attribute__((always_inline)) {
       find_width(multiplier, sums, tile.tokens);
       multiplier.finish(sums);
     });
+  }
+
+  // Passes over the stages of the other team's tile.
+  __device__ __forceinline__ void skip_tile() {
+    const RingLayout& ring = storage_.layout().ring;
+    cursor_.skip(ceil_div(k_tiles_, ring.k_tiles_per_stage), ring.stages);
   }
 
   __device__ __forceinline__ int held_slot() const { return held_slot_; }
@@ -62,9 +71,11 @@ class Mainloop {
 
   template <int kTokens>
   __device__ __forceinline__ void multiply_at_width(auto& multiplier, Accumulators& sums) {
-    if constexpr (requires {
-                    multiplier.template issue_k_tile<kTokens>(sums, storage_.stage(0), 0);
-                  }) {
+    if constexpr (requires { multiplier.segments(); }) {
+      issue_segments<kTokens>(multiplier, sums);
+    } else if constexpr (requires {
+                           multiplier.template issue_k_tile<kTokens>(sums, storage_.stage(0), 0);
+                         }) {
       issue_k_tiles<kTokens>(multiplier, sums);
     } else {
       complete_stages<kTokens>(multiplier, sums);
@@ -84,21 +95,54 @@ class Mainloop {
       multiplier.acquire_stage();
       KTile k_tile = storage_.stage(cursor_.slot);
       const int end = min(k + ring.k_tiles_per_stage, k_tiles_);
+      // The other team gets ready while this stage is multiplied.
+      if (Config::kIsPingPong && end == k_tiles_ && !is_last_tile_) pass_turn(team_);
 #pragma unroll 1
       do {
         multiplier.template issue_k_tile<kTokens>(sums, k_tile, k);
         k_tile.advance();
-        if (held_slot_ >= 0) {
-          // The newest wgmma group may stay in flight. The ones that read the held stage are older.
-          wgmma::wait<1>();
-          if (k == 0) wait_for_borrowed_stage();
-          release_held_stage();
-        }
+        release_older_stage(k);
       } while (++k < end);
       held_slot_ = cursor_.slot;
       cursor_.advance(ring.stages);
     } while (k < k_tiles_);
     wgmma::wait<0>();
+  }
+
+  // The same, but they drain after each segment, which may end within a stage.
+  template <int kTokens>
+  __device__ __forceinline__ void issue_segments(auto& multiplier, Accumulators& sums) {
+    const RingLayout& ring = storage_.layout().ring;
+    int k = 0;
+    int within_stage = 0;
+    int segment = 0;
+#pragma unroll 1
+    do {
+      const int first = k;
+      const int end = warp_uniform(k_tiles_ * ++segment / multiplier.segments());
+#pragma unroll 1
+      do {
+        if (within_stage == 0) storage_.stage_barriers().wait_until_full(cursor_);
+        multiplier.template issue_k_tile<kTokens>(sums, storage_.stage(cursor_.slot) + within_stage,
+                                                  k - first);
+        release_older_stage(k);
+        if (++within_stage == ring.k_tiles_per_stage || k + 1 == k_tiles_) {
+          within_stage = 0;
+          held_slot_ = cursor_.slot;
+          cursor_.advance(ring.stages);
+        }
+      } while (++k < end);
+      wgmma::wait<0>();
+      multiplier.template close_segment<kTokens>(sums);
+    } while (k < k_tiles_);
+  }
+
+  // After the k-th k-tile's wgmma group, which may stay in flight.
+  __device__ __forceinline__ void release_older_stage(int k) {
+    if (held_slot_ < 0) return;
+    wgmma::wait<1>();
+    if (!Config::kIsPingPong && k == 0) wait_for_borrowed_stage();
+    release_held_stage();
   }
 
   template <int kTokens>
@@ -139,11 +183,13 @@ class Mainloop {
   const SharedStorage& storage_;
   WeightPath& weights_;
   int consumer_;
+  int team_;
   int k_tiles_;
   bool has_peer_;
   BarrierRing peer_barriers_;
   RingCursor cursor_;
   int held_slot_ = kNoSlot;
+  bool is_last_tile_ = false;
 };
 
 }  // namespace torch_ops::sm90

@@ -9,10 +9,12 @@
 //
 // A Scheduler says which tiles a block computes. Producers and consumers all walk them through it.
 //   kOutputs                      the most outputs that the tiles can belong to
+//   kTerms                        the most products, each with an x of its own, that a tile sums
 //   static Params describe(launch)
 //   Scheduler(block, params)
 //   first_tile()
 //   for_each_tile(visit)          calls visit(tile, is_last)
+//   term_at(k)                    which of those products a tile's k-th k-tile belongs to
 //
 // A WeightPath<Config, Scheduler> takes weights from global memory to the tensor cores. Its room in
 // a stage follows from the WeightFormat: see storage_layout.h.
@@ -31,6 +33,9 @@
 //   issue_k_tile<kTokens>(sums, k_tile, k)
 //                                 commits the block's k-th k-tile as one wgmma group, which
 //                                 overwrites the sums if k is 0
+// and, if it sums K in segments, within each of which k then counts:
+//   segments()                    how many
+//   close_segment<kTokens>(sums)  after each, with nothing in flight
 // One that works on registers between its products has instead:
 //   multiply_stage<kTokens>(sums, k_tile, first, end)
 //                                 adds those k-tiles to the sums, and leaves nothing in flight
@@ -50,6 +55,12 @@
 #include "gemm/sm90/launch.h"
 
 namespace torch_ops::sm90 {
+
+// A k-tile's place among the products that a tile sums.
+struct Term {
+  int index;
+  int k;  // In k-tiles, within that product.
+};
 
 template <SchedulerKind>
 struct SchedulerOf;

@@ -27,7 +27,7 @@ struct KernelConfig {
   bool gated = false;
 
   static constexpr KernelConfig of(const KernelRow& row) {
-    const auto [consumers, slabs, max_tokens, blocks_per_sm, registers] = row.budget;
+    const auto [consumers, slabs, max_tokens, blocks_per_sm, registers, teams] = row.budget;
     return {consumers, slabs, max_tokens, blocks_per_sm, registers, row.weights_per_tile() == 2};
   }
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr KernelRow row() const {

@@ -35,8 +35,11 @@ struct Geometry {
 
   static Geometry of(const LaunchShape& shape) {
     const auto& [ring, partials, staging, barriers_offset] = shape.storage;
-    const auto* config =
-        std::ranges::find(kKernelConfigs, KernelConfig::of(kKernels[shape.kernel]));
+    const auto* config = std::ranges::find_if(kKernelConfigs, [&](const KernelConfig& each) {
+      return each.weights() == kKernels[shape.kernel].weights_per_tile() &&
+             each.max_rows() >= shape.grid.tile.features &&
+             each.max_tokens >= shape.grid.tile.tokens;
+    });
     return {static_cast<int>(config - kKernelConfigs.begin()),
             shape.clusters,
             std::bit_cast<TileScheduler>(TileScheduler::Parts{shape.grid, shape.layers}),

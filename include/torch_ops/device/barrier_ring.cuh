@@ -17,6 +17,12 @@ struct RingCursor {
       lap_parity ^= 1;
     }
   }
+
+  __device__ __forceinline__ void skip(int steps, int slots) {
+    const int laps = (slot + steps) / slots;
+    slot += steps - laps * slots;
+    lap_parity ^= laps & 1;
+  }
 };
 
 class BarrierRing {

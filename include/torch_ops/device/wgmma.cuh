@@ -9,6 +9,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "torch_ops/device/shared_memory.cuh"
 
@@ -39,10 +40,19 @@ class SwizzledOperand {
 
 using Descriptor = SwizzledOperand<128>;
 
-// A 16-bit A that lies the other way: 16 swizzled rows, one for each element of K.
+// A 16-bit operand that lies the other way: 16 swizzled rows, one for each element of K. A B of
+// over 64 columns goes on in boxes that lie 64 rows apart.
 struct Transposed {
   Descriptor rows;
+
+  __device__ __forceinline__ std::uint64_t bits() const {
+    constexpr std::uint64_t kBoxesApart = std::uint64_t{64 * 128 >> 4} << 16;
+    return rows.bits() | kBoxesApart;
+  }
 };
+
+template <class Operand>
+concept InSharedMemory = requires(Operand operand) { operand.bits(); };
 
 // A thread's share of A: a[i] has row 16 * (t / 32) + t % 32 / 4 + 8 * (i % 2), and columns
 // 8 * (i / 2) + 2 * (t % 4) and the next.
@@ -59,18 +69,14 @@ struct Instruction;
 #include "torch_ops/device/wgmma_instructions.cuh"
 
 // Uses the first kWidth / 2 registers of `d`, and overwrites them unless `accumulate`.
-template <class Element, int kWidth, int kRegisters, int kRowBytes>
-__device__ __forceinline__ void multiply(float (&d)[kRegisters], SwizzledOperand<kRowBytes> a,
-                                         Descriptor b, bool accumulate) {
+template <class Element, int kWidth, int kRegisters, InSharedMemory A, InSharedMemory B>
+__device__ __forceinline__ void multiply(float (&d)[kRegisters], A a, B b, bool accumulate) {
+  constexpr bool kTransposesA = std::is_same_v<A, Transposed>;
+  constexpr bool kTransposesB = std::is_same_v<B, Transposed>;
   static_assert(kWidth / 2 <= kRegisters);
-  Instruction<Element, kWidth>::template issue<false>(d, a.bits(), b.bits(), accumulate);
-}
-
-template <class Element, int kWidth, int kRegisters>
-__device__ __forceinline__ void multiply(float (&d)[kRegisters], Transposed a, Descriptor b,
-                                         bool accumulate) {
-  static_assert(kWidth / 2 <= kRegisters && sizeof(Element) == 2);
-  Instruction<Element, kWidth>::template issue<true>(d, a.rows.bits(), b.bits(), accumulate);
+  static_assert(!std::is_same_v<Element, Float8> || !(kTransposesA || kTransposesB));
+  Instruction<Element, kWidth>::template issue<kTransposesA, kTransposesB>(d, a.bits(), b.bits(),
+                                                                           accumulate);
 }
 
 // `a` is read late too, so it must not be written until its group has completed.

@@ -97,14 +97,21 @@ class Estimate {
                                tpc_load * issued_mb * model_.tpc_us_per_mb,
                                blocks * l2_mb_ * model_.l2_us_per_mb,
                                blocks * dram_us() * (1 + model_.sparse_readers * idle_share)});
-    return mainloop_us + split_k_us() + store_us() + (doubled ? model_.doubling_us : 0);
+    if (kernel_.is_ping_pong()) {
+      // Each team has two tiles' time for its products and its epilogue.
+      return model_.ping_pong_slowness *
+             soft_max(2 * model_.norm, {mainloop_us, (mainloop_us + epilogue_us()) / 2});
+    }
+    return mainloop_us + split_k_us() + epilogue_us() + (doubled ? model_.doubling_us : 0);
   }
 
   // With `load` blocks on the SM.
   [[nodiscard]] double consumers_us(double load) const {
     if (!is_packed_) {
       const double width = std::max(tokens_, tokens_ / 2 + model_.tensor_floor_tokens);
-      return load * k_tiles_ * mma_tiles_ * width * tensor_us_per_token_;
+      const double slowness = (kernel_.weights.sums_segments ? model_.segments_slowness : 1) *
+                              (kernel_.weights.is_transposed ? model_.transposed_slowness : 1);
+      return slowness * load * k_tiles_ * mma_tiles_ * width * tensor_us_per_token_;
     }
     const double escapes =
         shape_.format.encoding == WeightEncoding::kLossless ? model_.escape_instructions : 0;
@@ -128,7 +135,9 @@ class Estimate {
   }
 
   [[nodiscard]] double issue_us() const {
-    const double boxes = shape_.loads_x_by_stage ? fills_ : k_tiles_ * boxes_across_;
+    const double x_boxes = kernel_.weights.has_transposed_x ? tokens_ / kTransposedBoxRows : 1;
+    const double boxes =
+        shape_.loads_x_by_stage ? fills_ : k_tiles_ * std::max(boxes_across_, x_boxes);
     return boxes * model_.issue_us_per_box + fills_ * model_.issue_us_per_stage;
   }
 
@@ -184,9 +193,13 @@ class Estimate {
            (shape_.storage.partials.overlays_ring ? model_.split_barrier_us : 0);
   }
 
-  [[nodiscard]] double store_us() const {
+  [[nodiscard]] double epilogue_us() const {
     const bool hidden = persistent_ && grid_.tile.features % kMmaFeatures == 0;
-    const double us_per_mb = hidden ? model_.hidden_store_us_per_mb : model_.store_us_per_mb;
+    double us_per_mb = hidden ? model_.hidden_store_us_per_mb : model_.store_us_per_mb;
+    if (kernel_.is_ping_pong()) us_per_mb = model_.lone_store_us_per_mb;
+    if (!is_packed_ && shape_.activates) us_per_mb += model_.activation_us_per_mb;
+    if (kernel_.keeps_slopes()) us_per_mb *= 1 + weights_;
+    if (!is_packed_ && shape_.adds_residual) us_per_mb += model_.residual_us_per_mb;
     return tokens_ / cluster_.split_k * 2e-6 * grid_.tile.features * us_per_mb;
   }
 
@@ -196,6 +209,7 @@ class Estimate {
     return model_.launch_us + model_.cluster_us * std::log2(cluster_.blocks()) +
            model_.first_stage_us_per_mb * 1e-6 * shape_.storage.ring.stage_bytes +
            model_.last_stage * compute_us() / fills_ +
+           (kernel_.is_ping_pong() ? epilogue_us() : 0) +
            (budget_.max_tokens > (is_packed_ ? 64 : 32) ? model_.wide_kernel_us : 0) +
            kRepackUsPerByte * static_cast<double>(repacked_bytes);
   }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "torch_ops/core/gemm/sm90/quantized_x.h"
+#include "torch_ops/core/gemm/sm90/segments.h"
 
 namespace torch_ops::sm90 {
 namespace {
@@ -31,6 +32,9 @@ const char* malformed(const Sm90Plan& plan) {
   if (cluster.split_k < 1 || cluster.split_k > kMaxClusterBlocks / cluster.multicast_blocks()) {
     return "a cluster, its split included, must have 1 to 8 blocks";
   }
+  if (plan.ping_pong && (plan.half_sm || cluster.split_k > 1)) {
+    return "ping-pong needs a whole SM and all of K";
+  }
   return nullptr;
 }
 
@@ -47,38 +51,80 @@ const char* unsuited_to_format(const LinearGroup& group, const Sm90Plan& plan) {
   return nullptr;
 }
 
-int feature_unit(const LinearGroup& group, bool transposes) {
-  if (transposes) return kMmaFeatures;
-  return operands_of(group) == Operands::kDense ? 8 : packed::kStripRows;
+bool has_segments(const LinearGroup& group) {
+  return std::ranges::any_of(group.layers(),
+                             [](const auto& each) { return segments_of(each) > 1; });
 }
 
-bool suits(const KernelRow& kernel, const LinearGroup& group, bool transposes) {
-  return kernel.weights.operands == operands_of(group) &&
-         kernel.weights.is_transposed == transposes &&
-         (kernel.epilogue == EpilogueKind::kGated) == group.is_gated() &&
-         (group.outputs().size() > 1 ? kernel.scheduler == SchedulerKind::kSiblings
-                                     : kernel.epilogue != EpilogueKind::kBias);
+const char* unsuited_to_invariance(const LinearGroup& group, const Sm90Plan& plan) {
+  if (!group.first().batch_invariant) return nullptr;
+  const int split_k = plan.cluster.split_k;
+  if (split_k == 1 && operands_of(group) == Operands::kDense) return nullptr;
+  for (const LinearProblem& layer : group.layers()) {
+    if (segments_of(layer) == split_k) continue;
+    if (segments_of(layer) == 1) return "batch_invariant=True rules out split-K for this N and K";
+    return segments_of(layer) == 4 ? "batch_invariant=True splits this K in 4"
+                                   : "batch_invariant=True splits this K in 8";
+  }
+  return nullptr;
 }
 
-std::optional<int> first_kernel_for(const LinearGroup& group, Extent tile, bool half_sm,
-                                    bool transposes) {
+// The weight path that reads as much as it can in place.
+WeightPathKind best_path(const LinearGroup& group) {
+  if (!can_read_transposed(group)) return {operands_of(group)};
+  const MatrixLayout& x = group.first().x;
+  return x.transposed && x.alignment_bytes >= 16 ? kBothTransposed : kTransposedWeights;
+}
+
+Extent tile_unit(const WeightPathKind& path) {
+  const int features = path.operands == Operands::kDense ? 8 : packed::kStripRows;
+  return {path.is_transposed ? kMmaFeatures : features,
+          path.has_transposed_x ? kTransposedBoxRows : kFragmentTokens};
+}
+
+bool suits(const KernelRow& kernel, const LinearGroup& group, WeightPathKind path) {
+  path.copier_warps = kernel.weights.copier_warps;  // Any weight can do without.
+  if (kernel.weights != path || (kernel.weights_per_tile() == 2) != group.is_gated() ||
+      kernel.keeps_slopes() != group.first().keeps_slope) {
+    return false;
+  }
+  if (group.is_summed()) return kernel.scheduler == SchedulerKind::kSummed;
+  return group.outputs().size() > 1 ? kernel.scheduler == SchedulerKind::kSiblings
+                                    : kernel.epilogue != EpilogueKind::kBias;
+}
+
+std::optional<int> first_kernel_for(const LinearGroup& group, Extent tile, const Sm90Plan& plan,
+                                    const WeightPathKind& path) {
   for (int index = 0; index < std::ssize(kKernels); ++index) {
     const KernelRow& kernel = kKernels[index];
     if (tile.features <= kernel.max_features() && tile.tokens <= kernel.budget.max_tokens &&
-        suits(kernel, group, transposes)) {
-      return half_sm && kernel.budget.blocks_per_sm < 2 ? std::nullopt : std::optional(index);
+        kernel.is_ping_pong() == plan.ping_pong && suits(kernel, group, path)) {
+      return plan.half_sm && kernel.budget.blocks_per_sm < 2 ? std::nullopt : std::optional(index);
     }
   }
   return std::nullopt;
 }
 
-void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, int unit, LaunchShape& shape) {
+// Few kernels sum segments, but any plan without a split has to run. It gets the nearest of theirs.
+Sm90Plan cut_down_for_segments(const LinearGroup& group, const Sm90Plan& plan) {
+  const KernelRow& kernel = *std::ranges::find_if(kKernels, [&](const KernelRow& each) {
+    return each.weights.sums_segments && (each.weights_per_tile() == 2) == group.is_gated();
+  });
+  return {std::min(plan.rows, kernel.max_features()),
+          std::min(plan.tokens, kernel.budget.max_tokens), plan.stage_k, plan.cluster};
+}
+
+void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, Extent unit,
+                    LaunchShape& shape) {
   const LinearProblem& problem = group.first();
   TileGrid& grid = shape.grid;
   grid.problem = {static_cast<int>(problem.n), static_cast<int>(problem.m)};
-  grid.k_tiles = static_cast<int>(ceil_div(problem.k, k_tile_depth(operands_of(group))));
-  grid.tile = {std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), unit)),
-               std::min(plan.tokens, round_up(grid.problem.tokens, kFragmentTokens))};
+  grid.k_tiles = 0;
+  for (const LinearProblem& term : group.terms()) {
+    grid.k_tiles += static_cast<int>(ceil_div(term.k, k_tile_depth(operands_of(group))));
+  }
+  grid.tile = {std::min(plan.rows, round_up(static_cast<int>(group.largest_n()), unit.features)),
+               std::min(plan.tokens, round_up(grid.problem.tokens, unit.tokens))};
   shape.layers = {};
   for (const LinearProblem& layer : group.outputs().subspan(1)) {
     const int first = round_up(grid.problem.features, grid.tile.features);
@@ -115,31 +161,38 @@ int weight_piece_bytes(const LinearGroup& group, const LaunchShape& shape) {
 void count_repacked_bytes(const LinearGroup& group, LaunchShape& shape) {
   const LinearProblem& problem = group.first();
   const std::int64_t row_bytes = repacked_stride(problem) * size_bytes(problem.dtype);
-  shape.repacked_x_bytes = problem.x.has_aligned_rows() ? 0 : problem.m * row_bytes;
+  const WeightPathKind& path = kKernels[shape.kernel].weights;
+  const bool reads_x_in_place = problem.x.has_aligned_rows() || path.has_transposed_x;
+  shape.repacked_x_bytes = reads_x_in_place ? 0 : problem.m * row_bytes;
   if (problem.quantize_x) shape.repacked_x_bytes = QuantizedX(problem).total_bytes;
   shape.repacked_weight_bytes = 0;
-  if (shape.weight_piece_bytes > 0 || kKernels[shape.kernel].weights.is_transposed) return;
+  if (shape.weight_piece_bytes > 0 || path.is_transposed) return;
   for (const LinearProblem& layer : group.layers()) {
     if (!layer.weight.has_aligned_rows()) shape.repacked_weight_bytes += layer.n * row_bytes;
   }
 }
 
-// Lays a well-formed plan out, on a kernel that transposes the weights or on one that does not.
+// Lays a well-formed plan out on a kernel with this weight path.
 const char* fit(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
-                bool transposes, LaunchShape& shape) {
+                const WeightPathKind& path, LaunchShape& shape) {
   const LinearProblem& problem = group.first();
+  const Extent unit = tile_unit(path);
+  if (plan.rows % unit.features != 0 || plan.tokens % unit.tokens != 0) {
+    return "a tile of a transposed operand has its side in multiples of 64";
+  }
   const int split_k = plan.cluster.split_k;
   const int resident_clusters = device.resident_clusters[plan.cluster.blocks()];
   if (resident_clusters == 0) return "this stream's SMs cannot hold a cluster of that size";
 
-  cut_into_tiles(group, plan, feature_unit(group, transposes), shape);
+  cut_into_tiles(group, plan, unit, shape);
   const TileGrid& grid = shape.grid;
   if (split_k > grid.k_tiles) return "K is too short for that split";
   if (std::int64_t{grid.cluster_tiles.features} * grid.cluster_tiles.tokens >
       kMaxExtent / kMaxClusterBlocks) {
     return "it would take too many tiles";
   }
-  const std::optional<int> kernel = first_kernel_for(group, grid.tile, plan.half_sm, transposes);
+  const std::optional<int> kernel = first_kernel_for(group, grid.tile, plan, path);
+  if (!kernel && plan.ping_pong) return "no ping-pong kernel takes this call with such a tile";
   if (!kernel) return "the tile's sums do not fit in the registers";
   shape.kernel = *kernel;
 
@@ -148,15 +201,19 @@ const char* fit(const LinearGroup& group, const DeviceDescription& device, const
   shape.clusters = is_persistent ? std::min(cluster_tiles, resident_clusters) : cluster_tiles;
   const packed::Layout weight{problem.weight_format, problem.n, problem.k};
   shape.format = problem.weight_format;
+  shape.activates = problem.activation != Activation::kNone;
+  shape.adds_residual = problem.has_residual();
+  const std::int64_t k_tiles = ceil_div(problem.k, k_tile_depth(path.operands));
   shape.feature_bytes = static_cast<double>(weight.rows_offset()) /
-                        static_cast<double>(weight.strips() * packed::kStripRows * grid.k_tiles);
+                        static_cast<double>(weight.strips() * packed::kStripRows * k_tiles);
   const auto storage =
       lay_out_storage({.kernel = kKernels[shape.kernel],
                        .grid = grid,
                        .weight = weight,
                        .tiles_per_block = ceil_div(cluster_tiles, shape.clusters),
                        .k_tiles_per_stage = plan.stage_k / k_tile_depth(operands_of(group)),
-                       .budget_bytes = plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes});
+                       .budget_bytes = plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes,
+                       .batch_invariant = problem.batch_invariant});
   if (!storage) return "it does not fit in shared memory";
   shape.storage = *storage;
   shape.weight_piece_bytes = weight_piece_bytes(group, shape);
@@ -180,14 +237,16 @@ bool can_read_transposed(const LinearGroup& group) {
   });
 }
 
-int feature_unit(const LinearGroup& group) {
-  return feature_unit(group, can_read_transposed(group));
+Extent tile_unit(const LinearGroup& group) { return tile_unit(best_path(group)); }
+
+int segments_of(const LinearProblem& layer) {
+  return layer.batch_invariant ? invariant_segments(layer.n, layer.k) : 1;
 }
 
 int widest_tile_tokens(const LinearGroup& group) {
   int tokens = 0;
   for (const KernelRow& kernel : kKernels) {
-    if (suits(kernel, group, can_read_transposed(group))) {
+    if (suits(kernel, group, best_path(group)) || suits(kernel, group, {operands_of(group)})) {
       tokens = std::max(tokens, kernel.budget.max_tokens);
     }
   }
@@ -221,8 +280,18 @@ const char* obstacle(const LinearGroup& group, const DeviceDescription& device) 
       return "a packed weight has fewer bytes than its format and shape need";
     }
   }
-  if (std::max({first.m, group.total_n(), first.k}) > kMaxExtent) {
+  std::int64_t k = 0;
+  for (const LinearProblem& term : group.terms()) k += term.k;
+  if (std::max({first.m, group.total_n(), k}) > kMaxExtent) {
     return "the Hopper kernel takes M, N and K up to 2^31 - 2^20";
+  }
+  const auto has_aligned_x = [](const LinearProblem& term) { return term.x.has_aligned_rows(); };
+  if (group.is_summed() &&
+      !(can_read_transposed(group) && std::ranges::all_of(group.terms(), has_aligned_x))) {
+    return "summed layers need row-major x and transposed weights, on 16-byte boundaries";
+  }
+  if (first.keeps_slope && (!first.weight_format.is_dense() || has_segments(group))) {
+    return "no kernel keeps the slopes of a packed layer, or of one whose K has segments";
   }
   return nullptr;
 }
@@ -232,14 +301,17 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   if (const char* why = obstacle(group, device)) return why;
   if (const char* why = malformed(plan)) return why;
   if (const char* why = unsuited_to_format(group, plan)) return why;
-  if (plan.cluster.split_k > 1 && group.first().batch_invariant)
-    return "batch_invariant=True rules out split-K";
-  // A plan whose tiles do not suit the transposed kernels runs on a row-major copy.
-  if (can_read_transposed(group) && plan.rows % kMmaFeatures == 0 &&
-      fit(group, device, plan, /*transposes=*/true, shape) == nullptr) {
+  if (const char* why = unsuited_to_invariance(group, plan)) return why;
+  if (plan.cluster.split_k == 1 && has_segments(group)) {
+    return fit(group, device, cut_down_for_segments(group, plan), kSegmentedWeights, shape);
+  }
+  // A plan whose tiles do not suit the transposed kernels runs on row-major copies.
+  const WeightPathKind best = best_path(group);
+  if (best.has_transposed_x && fit(group, device, plan, best, shape) == nullptr) return nullptr;
+  if (best.is_transposed && fit(group, device, plan, kTransposedWeights, shape) == nullptr) {
     return nullptr;
   }
-  return fit(group, device, plan, /*transposes=*/false, shape);
+  return fit(group, device, plan, {best.operands}, shape);
 }
 
 std::int64_t repacked_stride(const LinearProblem& problem) { return round_up(problem.k, kTileK); }

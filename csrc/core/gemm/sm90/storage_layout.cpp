@@ -6,6 +6,7 @@ namespace torch_ops::sm90 {
 namespace {
 
 constexpr int kStmatrixTokens = 16;
+constexpr int kLeastPassTokens = 32;
 
 // All but the number of stages.
 RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
@@ -24,7 +25,7 @@ RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
     ring.stage_bytes +=
         round_up(weights * packed.weight_bytes + packed.token_scales_bytes, kSwizzleAlignmentBytes);
   }
-  if (needs.kernel.can_share_k() && needs.grid.cluster.split_k > 1 &&
+  if (needs.kernel.can_share_k() && needs.grid.cluster.split_k > 1 && !needs.batch_invariant &&
       tile.features <= kMmaFeatures) {
     ring.consumers_along_k = 2;
   }
@@ -82,7 +83,8 @@ std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
   const int split_k = grid.cluster.split_k;
   const int k_tiles = ceil_div(grid.k_tiles, split_k);
   const int budget_bytes = needs.budget_bytes - static_cast<int>(sizeof(Barriers));
-  const bool is_persistent = needs.tiles_per_block > 1;
+  const bool is_ping_pong = needs.kernel.is_ping_pong();
+  const bool is_persistent = needs.tiles_per_block > 1 || is_ping_pong;
 
   StorageLayout layout{};
   auto& [ring, partials, output, barriers_offset] = layout;
@@ -93,12 +95,14 @@ std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
                                                 static_cast<int>(sizeof(PartialFragment));
 
   const int output_tokens = round_up(grid.tile.tokens, kStmatrixTokens);
-  const int token_bytes = mma_tiles / needs.kernel.weights_per_tile() * kSwizzleRowBytes;
+  const int token_bytes =
+      needs.kernel.budget.teams * mma_tiles / needs.kernel.weights_per_tile() * kSwizzleRowBytes;
   const auto output_tokens_in = [&](int bytes) {
     return std::min(output_tokens, bytes / token_bytes / kStmatrixTokens * kStmatrixTokens);
   };
-  const int least_output_bytes =
-      is_persistent ? (output_tokens - output_tokens_in(ring.stage_bytes)) * token_bytes : 0;
+  const int least_output_tokens = is_ping_pong ? std::min(output_tokens, kLeastPassTokens)
+                                               : output_tokens - output_tokens_in(ring.stage_bytes);
+  const int least_output_bytes = is_persistent ? least_output_tokens * token_bytes : 0;
   const int behind_ring_bytes = std::max(overread_bytes(needs, ring), least_output_bytes);
 
   const std::int64_t fills =
@@ -114,7 +118,7 @@ std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
   partials.offset = partials.overlays_ring ? 0 : ring_bytes;
   output.offset = is_persistent ? ring_bytes : 0;
   output.tokens = is_persistent ? output_tokens_in(spare_bytes) : output_tokens;
-  output.borrowed_tokens = output_tokens - output.tokens;
+  output.borrowed_tokens = is_ping_pong ? 0 : output_tokens - output.tokens;
   barriers_offset = std::max({ring_bytes + behind_ring_bytes, partials.offset + partials_bytes,
                               output.offset + output.tokens * token_bytes});
   return layout;

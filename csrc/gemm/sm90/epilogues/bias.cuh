@@ -18,7 +18,7 @@ class BiasEpilogue {
   using Maps = OutputMaps<kOutputs>;
 
   static void describe(const Launch& launch, Params& params, Maps& maps) {
-    for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
+    for (std::size_t i = 0; i < launch.group.outputs().size(); ++i) {
       params.biases[i] = static_cast<const Element*>(launch.pointers[i].bias);
     }
     describe_outputs(launch, params.output, maps);
@@ -29,17 +29,16 @@ class BiasEpilogue {
       : block_(block), params_(params), maps_(maps), warp_(warp) {}
 
   __device__ __forceinline__ void prefetch_before_mainloop(WorkTile tile) const {
-    prefetch_bias<Config>(params_.biases[tile.layer], tile, warp_ / 4);
+    prefetch_bias<Config>(params_.biases[tile.layer], tile, Config::consumer_of(warp_));
   }
 
   __device__ __forceinline__ void prefetch_after_loads(WorkTile /*tile*/) const {}
 
   __device__ __forceinline__ void store(WorkTile tile, typename Config::Accumulators& sums,
                                         int last_slot) const {
-    add_bias<Config>(params_.biases[tile.layer], tile, warp_ / 4, sums);
-    const OutputBuffer<Config, kOutputs> output(block_, params_.output, warp_, tile, last_slot);
-    output.fill(sums);
-    output.write_out(maps_);
+    add_bias<Config>(params_.biases[tile.layer], tile, Config::consumer_of(warp_), sums);
+    OutputBuffer<Config, kOutputs>::store(block_, params_.output, &maps_, warp_, tile, last_slot,
+                                          [&](const auto& buffer) { buffer.fill(sums); });
   }
 
  private:

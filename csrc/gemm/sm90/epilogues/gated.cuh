@@ -33,18 +33,23 @@ class GatedEpilogue {
   __device__ __forceinline__ void store(WorkTile tile, typename Config::Accumulators& sums,
                                         int last_slot) const {
     activate<Config>(params_.activation, tile, sums);
+    store_activated(tile, sums, last_slot);
+  }
+
+ protected:
+  __device__ __forceinline__ void store_activated(WorkTile tile,
+                                                  typename Config::Accumulators& sums,
+                                                  int last_slot) const {
     for_each_pair<Config>(tile, [&](int mma, int /*token*/, int first) {
 #pragma unroll
       for (int i = first; i < first + kPairSums; ++i) {
         sums[mma][i] *= sums[Config::kOutputTiles + mma][i];
       }
     });
-    const OutputBuffer<Config, kOutputs> output(block_, params_.output, warp_, tile, last_slot);
-    output.fill(sums);
-    output.write_out(maps_);
+    OutputBuffer<Config, kOutputs>::store(block_, params_.output, &maps_, warp_, tile, last_slot,
+                                          [&](const auto& buffer) { buffer.fill(sums); });
   }
 
- private:
   const Block& block_;
   const Params& params_;
   const Maps& maps_;

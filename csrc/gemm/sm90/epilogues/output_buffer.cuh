@@ -2,7 +2,8 @@
 //
 // The sums are transposed: a thread holds tokens of one feature, and the output wants features of
 // one token. stmatrix turns them round into the output buffer. That takes the whole tile at once,
-// since an SM writes only 32 bytes a cycle and the tensor cores should not wait for that.
+// since an SM writes only 32 bytes a cycle and the tensor cores should not wait for that. With
+// ping-pong they do not wait, so the tile goes through a small buffer in several passes.
 #pragma once
 
 #include <algorithm>
@@ -45,7 +46,8 @@ void describe_outputs(const Launch& launch, OutputParams<kOutputs>& params,
   // TMA stores pay when there is a next tile to get on with. Their box is a whole MMA tile wide.
   params.uses_tma = params.is_aligned && outputs[0].out_dtype == outputs[0].dtype &&
                     grid.cluster_tile_count() > launch.shape.clusters &&
-                    grid.tile.features % kMmaFeatures == 0 && grid.cluster.split_k == 1;
+                    grid.tile.features % kMmaFeatures == 0 && grid.cluster.split_k == 1 &&
+                    !kKernels[launch.shape.kernel].is_ping_pong();
   const int borrowed =
       std::min(launch.shape.storage.output_buffer.borrowed_tokens, grid.tile.tokens);
   const int box_tokens[] = {borrowed, grid.tile.tokens - borrowed};
@@ -61,27 +63,37 @@ void describe_outputs(const Launch& launch, OutputParams<kOutputs>& params,
   }
 }
 
-// One consumer's share of one tile: a swizzled row for each MMA tile and token.
+// One consumer's share of one pass: a swizzled row for each MMA tile and token.
 template <class Config, int kOutputs>
 class OutputBuffer {
   using Element = typename Config::Element;
   using Accumulators = typename Config::Accumulators;
 
  public:
-  // Waits until the buffer is clear of the previous tile's output, and of operands that the other
-  // consumers are still multiplying.
-  __device__ __forceinline__ OutputBuffer(const Block& block, const OutputParams<kOutputs>& params,
-                                          int warp, WorkTile tile, int last_slot)
-      : storage_(block.storage), params_(params), warp_(warp), tile_(tile), last_slot_(last_slot) {
-    tma::wait_for_store_reads<0>();
-    sync_all_consumers<Config>();
-    lane_offset_ = matrix_row_offset();
+  // Stores a tile to the output of its layer. fill(buffer) calls one of the fill functions.
+  template <class Fill>
+  static __device__ __forceinline__ void store(const Block& block,
+                                               const OutputParams<kOutputs>& params,
+                                               const OutputMaps<kOutputs>* maps, int warp,
+                                               WorkTile tile, int last_slot, Fill fill) {
+    int first = 0;
+#pragma unroll 1
+    do {
+      const OutputBuffer buffer(block, params, warp, tile, last_slot, first);
+      fill(buffer);
+      buffer.write_out(maps);
+      first += buffer.layout().tokens;
+    } while (Config::kIsPingPong && first < tile.tokens);
+  }
+
+  // With value_of(MMA tile, index of the sum).
+  template <class ValueOf>
+  __device__ __forceinline__ void fill_with(ValueOf value_of) const {
+    fill_pairs</*kAddsResidual=*/false>(value_of);
   }
 
   __device__ __forceinline__ void fill(const Accumulators& sums) const {
-    for_each_pair<Config>(tile_, [&](int mma, int token, int first) {
-      fill_pair</*kAddsResidual=*/false>(mma, token, &sums[mma][first]);
-    });
+    fill_with([&](int mma, int index) { return sums[mma][index]; });
   }
 
   // The residual goes into the buffer first, so ldmatrix hands it over transposed like the sums.
@@ -95,19 +107,41 @@ class OutputBuffer {
       for_each_piece<Element, const Element>(
           residual, [](SharedAddress to, auto* from) { shared_at<Element>(to) = *from; });
     }
-    sync_consumer(consumer());
-    for_each_pair<Config>(tile_, [&](int mma, int token, int first) {
-      fill_pair</*kAddsResidual=*/true>(mma, token, &sums[mma][first]);
-    });
+    sync_consumer(team_ + consumer());
+    fill_pairs</*kAddsResidual=*/true>([&](int mma, int index) { return sums[mma][index]; });
   }
 
-  __device__ __forceinline__ void write_out(const OutputMaps<kOutputs>& maps) const {
+ private:
+  // Waits until the buffer is clear of the previous output, and of operands that the other
+  // consumers are still multiplying.
+  __device__ __forceinline__ OutputBuffer(const Block& block, const OutputParams<kOutputs>& params,
+                                          int warp, WorkTile tile, int last_slot,
+                                          int skipped_tokens)
+      : storage_(block.storage),
+        params_(params),
+        team_(block.team),
+        warp_(warp),
+        tile_(tile),
+        last_slot_(last_slot),
+        skipped_tokens_(skipped_tokens) {
+    if constexpr (Config::kIsPingPong) {
+      tile_.first_token += skipped_tokens;
+      tile_.tokens = min(tile.tokens - skipped_tokens, layout().tokens);
+    } else {
+      tma::wait_for_store_reads<0>();
+    }
+    sync_team<Config>(team_);
+    lane_offset_ = matrix_row_offset();
+  }
+
+  __device__ __forceinline__ void write_out(const OutputMaps<kOutputs>* maps) const {
+    const bool uses_tma = !Config::kIsPingPong && params_.uses_tma;
     // TMA reads the buffer next, or refills the borrowed stage.
-    if (params_.uses_tma || layout().borrowed_tokens > 0) tma::publish_shared_writes();
-    sync_consumer(consumer());
+    if (uses_tma || borrowed_tokens() > 0) tma::publish_shared_writes();
+    sync_consumer(team_ + consumer());
     const GlobalMatrix<void>& out = params_.layers[tile_.layer];
-    if (params_.uses_tma) {
-      if (warp_ % 4 == 0 && elect_one_lane()) issue_tma_stores(maps.layers[tile_.layer]);
+    if (uses_tma) {
+      if (warp_ % 4 == 0 && elect_one_lane()) issue_tma_stores(maps->layers[tile_.layer]);
     } else if (params_.is_aligned) {
       for_each_piece<uint4, Element>(out, [](SharedAddress from, auto* to) {
         *reinterpret_cast<uint4*>(to) = shared_at<uint4>(from);
@@ -118,16 +152,25 @@ class OutputBuffer {
     }
   }
 
- private:
-  // Rounds this thread's eight sums. The whole warp takes part.
-  template <bool kAddsResidual>
-  __device__ __forceinline__ void fill_pair(int mma, int first_token, const float* sums) const {
+  template <bool kAddsResidual, class ValueOf>
+  __device__ __forceinline__ void fill_pairs(ValueOf value_of) const {
+    const int skipped = Config::kIsPingPong ? skipped_tokens_ : 0;
+    for_each_pair<Config>({.tokens = skipped + tile_.tokens}, [&](int mma, int token, int first) {
+      if (token < skipped) return;
+      fill_pair<kAddsResidual>(mma, token - skipped,
+                               [&](int i) { return value_of(mma, first + i); });
+    });
+  }
+
+  // Rounds this thread's eight values. The whole warp takes part.
+  template <bool kAddsResidual, class Value>
+  __device__ __forceinline__ void fill_pair(int mma, int first_token, Value value) const {
     const SharedAddress lane_row = row(mma, first_token).address + lane_offset_;
     std::uint32_t packed[4];
     if constexpr (kAddsResidual) load_matrices_transposed(lane_row, packed);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      float2 two{sums[2 * i], sums[2 * i + 1]};
+      float2 two{value(2 * i), value(2 * i + 1)};
       if constexpr (kAddsResidual) {
         // Never fused into an activation's last product: all kernels must round alike.
         const float2 residual = widen_pair<Element>(packed[i]);
@@ -140,11 +183,10 @@ class OutputBuffer {
 
   // The borrowed tokens go first, in a commit of their own: the producers wait for that stage.
   __device__ __forceinline__ void issue_tma_stores(const CUtensorMap (&maps)[2]) const {
-    const int borrowed_tokens = layout().borrowed_tokens;
 #pragma unroll
     for (int box = 0; box < 2; ++box) {
-      const int first = box == 0 ? 0 : borrowed_tokens;
-      const int end = box == 0 ? min(borrowed_tokens, tile_.tokens) : tile_.tokens;
+      const int first = box == 0 ? 0 : borrowed_tokens();
+      const int end = box == 0 ? min(borrowed_tokens(), tile_.tokens) : tile_.tokens;
 #pragma unroll
       for (int mma = 0; mma < Config::kOutputTiles; ++mma) {
         const WorkTile mma_tile = Config::mma_tile_of(tile_, consumer(), mma);
@@ -185,8 +227,11 @@ class OutputBuffer {
   }
 
   __device__ __forceinline__ SharedPointer<SwizzledRow> row(int mma, int token) const {
-    const int index = consumer() * Config::kOutputTiles + mma;
-    const int borrowed_tokens = layout().borrowed_tokens;
+    const int index = (team_ + consumer()) * Config::kOutputTiles + mma;
+    if constexpr (Config::kIsPingPong) {
+      return storage_.output_buffer() + (index * layout().tokens + token);
+    }
+    const int borrowed_tokens = this->borrowed_tokens();
     const auto borrowed = storage_.borrowed_output_buffer(last_slot_) + index * borrowed_tokens;
     const auto own = storage_.output_buffer() + (index * layout().tokens - borrowed_tokens);
     return SharedPointer<SwizzledRow>{token < borrowed_tokens ? borrowed.address : own.address} +
@@ -203,13 +248,18 @@ class OutputBuffer {
   __device__ __forceinline__ const OutputBufferLayout& layout() const {
     return storage_.layout().output_buffer;
   }
-  __device__ __forceinline__ int consumer() const { return warp_ / 4; }
+  __device__ __forceinline__ int borrowed_tokens() const {
+    return Config::kIsPingPong ? 0 : layout().borrowed_tokens;
+  }
+  __device__ __forceinline__ int consumer() const { return Config::consumer_of(warp_); }
 
   const SharedStorage& storage_;
   const OutputParams<kOutputs>& params_;
+  int team_;
   int warp_;
-  WorkTile tile_;
+  WorkTile tile_;  // This pass's part.
   int last_slot_;
+  int skipped_tokens_;  // By earlier passes.
   int lane_offset_;
 };
 

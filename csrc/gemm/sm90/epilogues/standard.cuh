@@ -38,23 +38,54 @@ class StandardEpilogue {
       : block_(block), params_(params), maps_(maps), warp_(warp) {}
 
   __device__ __forceinline__ void prefetch_before_mainloop(WorkTile tile) const {
-    prefetch_bias<Config>(params_.biases[tile.layer], tile, warp_ / 4);
+    prefetch_bias<Config>(params_.biases[tile.layer], tile, Config::consumer_of(warp_));
   }
 
-  // Prefetches the residual to L2. It arrives while the remaining stages are multiplied. Any
-  // earlier, and the operands would push it out again.
+  // The residual arrives while the remaining stages are multiplied. Any earlier, and the operands
+  // would push it out again. With ping-pong x's warp has no time for this, and the team has.
   __device__ __forceinline__ void prefetch_after_loads(WorkTile tile) const {
+    if constexpr (!Config::kIsPingPong) prefetch_residual<kWarpThreads>(tile);
+  }
+
+  __device__ __forceinline__ void store(WorkTile tile, typename Config::Accumulators& sums,
+                                        int last_slot) const {
+    add_bias<Config>(params_.biases[tile.layer], tile, Config::consumer_of(warp_), sums);
+    store_biased(tile, sums, last_slot);
+  }
+
+ protected:
+  __device__ __forceinline__ void store_biased(WorkTile tile, typename Config::Accumulators& sums,
+                                               int last_slot) const {
+    if constexpr (Config::kIsPingPong) prefetch_residual<kWarpgroupThreads>(tile);
+    activate<Config>(params_.activation, tile, sums);
+    if (params_.is_fp32) {
+      return store_fp32<Config>(params_.output.layers[0], params_.residual, tile,
+                                Config::consumer_of(warp_), sums);
+    }
+    const auto fill = [&](const auto& buffer) {
+      if (params_.residual.data != nullptr) {
+        buffer.fill_adding(params_.residual, sums);
+      } else {
+        buffer.fill(sums);
+      }
+    };
+    OutputBuffer<Config, kOutputs>::store(block_, params_.output, &maps_, warp_, tile, last_slot,
+                                          fill);
+  }
+
+  template <int kThreads>
+  __device__ __forceinline__ void prefetch_residual(WorkTile tile) const {
     if (params_.residual.data == nullptr) return;
     constexpr int kSectorBytes = 32;
     const int element_bytes = params_.is_fp32 ? 4 : 2;
-    const int lane = thread_index_afresh() % kWarpThreads;
+    const int thread = thread_index_afresh() % kThreads;
 #pragma unroll 1
-    for (int token = lane / 4; token < tile.tokens; token += kWarpThreads / 4) {
+    for (int token = thread / 4; token < tile.tokens; token += kThreads / 4) {
       const std::int64_t first =
           (tile.first_token + token) * params_.residual.stride + tile.first_feature;
       const char* row = static_cast<const char*>(params_.residual.data) + first * element_bytes;
 #pragma unroll 1
-      for (int byte = lane % 4 * kSectorBytes; byte < tile.features * element_bytes;
+      for (int byte = thread % 4 * kSectorBytes; byte < tile.features * element_bytes;
            byte += 4 * kSectorBytes) {
         prefetch_to_l2(row + byte);
       }
@@ -62,23 +93,6 @@ class StandardEpilogue {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void store(WorkTile tile, typename Config::Accumulators& sums,
-                                        int last_slot) const {
-    add_bias<Config>(params_.biases[tile.layer], tile, warp_ / 4, sums);
-    activate<Config>(params_.activation, tile, sums);
-    if (params_.is_fp32) {
-      return store_fp32<Config>(params_.output.layers[0], params_.residual, tile, warp_ / 4, sums);
-    }
-    const OutputBuffer<Config, kOutputs> output(block_, params_.output, warp_, tile, last_slot);
-    if (params_.residual.data != nullptr) {
-      output.fill_adding(params_.residual, sums);
-    } else {
-      output.fill(sums);
-    }
-    output.write_out(maps_);
-  }
-
- private:
   const Block& block_;
   const Params& params_;
   const Maps& maps_;

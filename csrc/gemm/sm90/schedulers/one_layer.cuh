@@ -7,6 +7,7 @@ namespace torch_ops::sm90 {
 
 struct OneLayer {
   static constexpr int kMost = 1;
+  static constexpr int kMostTerms = 1;
 
   static OneLayer of(const Launch& /*launch*/) { return {}; }
 

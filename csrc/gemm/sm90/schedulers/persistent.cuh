@@ -5,12 +5,13 @@
 
 namespace torch_ops::sm90 {
 
-// `Layers` is the Params: it finds the layer of a tile of the grid.
+// `Layers` is the Params: it finds the layer of a tile of the grid, and the term of a k-tile.
 template <class Layers>
 class PersistentScheduler {
  public:
   using Params = Layers;
   static constexpr int kOutputs = Layers::kMost;
+  static constexpr int kTerms = Layers::kMostTerms;
 
   static Params describe(const Launch& launch) { return Layers::of(launch); }
 
@@ -18,6 +19,11 @@ class PersistentScheduler {
       : block_(block), layers_(layers), first_tile_(tile(cluster::index())) {}
 
   __device__ __forceinline__ WorkTile first_tile() const { return first_tile_; }
+
+  __device__ __forceinline__ Term term_at(int k) const {
+    if constexpr (kTerms > 1) return layers_.term_at(k);
+    return {0, k};
+  }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_tile(Visit visit) const {

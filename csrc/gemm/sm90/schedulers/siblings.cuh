@@ -7,6 +7,7 @@ namespace torch_ops::sm90 {
 
 struct Siblings : LayerBoundaries {
   static constexpr int kMost = kMaxLayers;
+  static constexpr int kMostTerms = 1;
 
   static Siblings of(const Launch& launch) { return {launch.shape.layers}; }
 };

@@ -6,7 +6,7 @@
 
 namespace torch_ops::sm90 {
 
-// How a weight lies: here as [N, K], so that one box holds a k-tile of all of a tile's features.
+// How an operand lies: here as [N, K], so that one box holds a k-tile of all of a tile's features.
 struct RowMajor {
   using Maps = OperandMaps;
 
@@ -30,7 +30,7 @@ struct RowMajor {
   }
 };
 
-template <class Config, class Order = RowMajor>
+template <class Config, class Order = RowMajor, class XOrder = RowMajor>
 struct DenseMultiplier {
   int consumer;
   bool threads_wrote_stages = false;
@@ -56,7 +56,7 @@ struct DenseMultiplier {
       for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
         wgmma::multiply<typename Config::Element, kTokens>(
             sums[mma], Order::operand(weights(mma), step),
-            k_tile.x_operand().plus_bytes(step * kMmaKBytes), /*accumulate=*/k > 0 || step > 0);
+            XOrder::operand(k_tile.x_operand(), step), /*accumulate=*/k > 0 || step > 0);
       }
     }
     wgmma::commit_group();
@@ -65,11 +65,11 @@ struct DenseMultiplier {
   __device__ __forceinline__ void finish(typename Config::Accumulators& /*sums*/) const {}
 };
 
-template <class Config, class Scheduler, class Order = RowMajor>
+template <class Config, class Scheduler, class Order = RowMajor, class XOrder = RowMajor>
 class DenseWeights {
  public:
   // A gated layer's up weight follows its gate's.
-  static constexpr int kMatrices = Scheduler::kOutputs * Config::kWeights;
+  static constexpr int kMatrices = Scheduler::kOutputs * Scheduler::kTerms * Config::kWeights;
 
   struct Params {
     int prefetched_k_tiles;
@@ -125,9 +125,10 @@ class DenseWeights {
         if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
         const int bytes = Config::kWeights * Order::loaded_features(tile) * kSwizzleRowBytes;
         producer.load_tile(bytes, [&](KTile k_tile, int k, auto copy) {
+          const Term term = scheduler.term_at(k);
           for (int w = 0; w < Config::kWeights; ++w) {
-            Order::for_each_box(tile, k, [&](int offset, int column, int row) {
-              copy(k_tile.weight(w) + offset, map(tile, w), column, row);
+            Order::for_each_box(tile, term.k, [&](int offset, int column, int row) {
+              copy(k_tile.weight(w) + offset, map(tile, w + term.index), column, row);
             });
           }
         });
@@ -137,7 +138,7 @@ class DenseWeights {
   }
 
   __device__ __forceinline__ void with_multiplier(WorkTile /*tile*/, int consumer, auto run) const {
-    run(DenseMultiplier<Config, Order>{consumer});
+    run(DenseMultiplier<Config, Order, XOrder>{consumer});
   }
 
  private:

@@ -51,4 +51,11 @@ struct WeightPathOf<kTransposedWeights> {
   using Type = DenseWeights<Config, Scheduler, ColumnMajor>;
 };
 
+// As in a weight's gradient.
+template <>
+struct WeightPathOf<kBothTransposed> {
+  template <class Config, class Scheduler>
+  using Type = DenseWeights<Config, Scheduler, ColumnMajor, ColumnMajor>;
+};
+
 }  // namespace torch_ops::sm90

@@ -109,6 +109,14 @@ void in_parts(const GemmCall& call, const Tensor& out, std::array<std::int64_t, 
   }
 }
 
+// PyTorch's copy is slow where it converts between padded rows and dense ones.
+void round_into(const Tensor& out, const Tensor& sums) {
+  const auto rows = LinearProblem::contiguous(out.size(0) * out.size(1), out.size(2), 0,
+                                              to_dtype(out.scalar_type()));
+  launch_separate_epilogue(rows, {.out = out.mutable_data_ptr()}, sums.const_data_ptr(), nullptr,
+                           round_up(rows.n, 8), c10::cuda::getCurrentCUDAStream());
+}
+
 // By way of unrounded sums, where cuBLASLt would round twice or has nothing to multiply.
 void multiply_staged(const GemmCall& call, const Tensor& out) {
   const auto options = out.options().dtype(at::toOpMathType(out.scalar_type()));
@@ -119,6 +127,7 @@ void multiply_staged(const GemmCall& call, const Tensor& out) {
   } else {
     sums.zero_();
   }
+  if (!call.reads_c() && out.is_contiguous()) return round_into(out, sums);
   Tensor result = out;
   call.reads_c() ? at::add_out(result, sums, *call.c, call.beta) : out.copy_(sums);
 }

@@ -6,15 +6,12 @@
 #include <torch/library.h>
 
 #include "ops/binding/storage_check.h"
+#include "ops/gemm/linear/joined_siblings.h"
+#include "ops/gemm/linear/training.h"
 #include "torch_ops/core/gemm/cublaslt_split_k.h"
 
 namespace torch_ops::ops::linear {
 namespace {
-
-// left @ right. PyTorch's own product could drop terms: see cublaslt_split_k.h.
-Tensor gradient_matmul(const Tensor& left, const Tensor& right) {
-  return dispatch(LinearCall{left, right.t(), kNoTensor, {}, kNoTensor, {}, false, {}});
-}
 
 // The product sums over K, and its derivatives over M and N.
 bool pytorch_may_drop_terms(const LinearCall& call) {
@@ -46,6 +43,11 @@ class DenseWeight {
     return gradient_matmul(grad, weight_);
   }
 
+  static Tensor summed_input_gradient(const DenseWeight& gate, const Tensor& gate_grad,
+                                      const DenseWeight& up, const Tensor& up_grad) {
+    return linear::summed_input_gradient({gate_grad, up_grad}, {gate.weight_, up.weight_});
+  }
+
   // The wide product forgoes the tensor cores. It is for an epilogue, so that the result is rounded
   // once, and for lengths at which the 16-bit one cannot be trusted.
   static Tensor by_pytorch(const LinearCall& layer, bool is_factor) {
@@ -58,6 +60,44 @@ class DenseWeight {
  private:
   const Tensor& weight_;
 };
+
+template <class Call>
+bool is_in_backward_graph(const Call& call) {
+  return call.any_input(is_differentiated) && !needs_pytorchs_operators(call);
+}
+
+template <class Call>
+bool should_keep_slopes(const Call& call, const Tensor& weight) {
+  return !call.plan && is_in_backward_graph(call) &&
+         !call.any_input([](const Tensor& input) { return !is_plain(input); }) &&
+         keeps_slopes(call.x, weight, call.batch_invariant);
+}
+
+Tensor dense_autograd(const LinearCall& call) {
+  if (!call.activation || call.result_dtype() != call.x.scalar_type() ||
+      !should_keep_slopes(call, call.weight)) {
+    return linear_autograd<DenseWeight>(call);
+  }
+  call.check();
+  const SlopesCall keeping{call.x,          call.weight,   kNoTensor,           call.bias,
+                           call.activation, call.residual, call.batch_invariant};
+  return record<DenseWeight>(call, dispatch_below_autograd(keeping));
+}
+
+Tensor dense_gated_autograd(const GatedCall& call) {
+  if (!should_keep_slopes(call, call.gate_weight)) return gated_autograd<DenseWeight>(call);
+  call.check();
+  const std::optional<Tensor> up_weight = call.up_weight;
+  const SlopesCall keeping{call.x,          call.gate_weight, up_weight,           kNoTensor,
+                           call.activation, kNoTensor,        call.batch_invariant};
+  return record<DenseWeight>(call, dispatch_below_autograd(keeping));
+}
+
+std::vector<Tensor> dense_multi_autograd(const MultiCall& call) {
+  return is_in_backward_graph(call) && joins_input_gradients(call)
+             ? joined_siblings(call)
+             : multi_autograd<DenseWeight>(call);
+}
 
 }  // namespace
 
@@ -75,7 +115,10 @@ Tensor computed_in(at::ScalarType dtype, const LinearCall& call) {
 }
 
 TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
-  implement_autograd<DenseWeight, LinearCall, GatedCall, MultiCall>(library);
+  implement<LinearCall, dense_autograd, dispatch_out_undifferentiated<LinearCall>>(library);
+  implement<GatedCall, dense_gated_autograd>(library);
+  implement<MultiCall, dense_multi_autograd>(library);
+  implement<SlopesCall, dispatch_below_autograd<SlopesCall>>(library);
 }
 
 }  // namespace torch_ops::ops::linear

@@ -7,9 +7,11 @@
 //     // Keeps what the backward pass needs besides the weight's tensor, and brings it back.
 //     static void save(AutogradContext* context, const char* key, const Layer& layer);
 //     Weight(AutogradContext* context, const char* key, const Tensor& saved);
-//     // What an activation or a gate was applied to. Fusing means that it was never stored.
+//     // What an activation or a gate was applied to, for a forward pass that kept no slopes.
 //     Tensor sums(const Tensor& x, const std::optional<Tensor>& bias) const;
 //     Tensor input_gradient(const Tensor& grad) const;
+//     static Tensor summed_input_gradient(const Weight& gate, const Tensor& gate_grad,
+//                                         const Weight& up, const Tensor& up_grad);
 //     // The result by PyTorch's own operators, not yet rounded. It is a factor of a gated layer's
 //     // result if `is_factor`.
 //     static Tensor by_pytorch(const Layer& layer, bool is_factor);
@@ -17,6 +19,7 @@
 #pragma once
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/threshold_backward.h>
 
 #include "ops/binding/differentiation.h"
 #include "ops/gemm/linear/activation.h"
@@ -30,6 +33,16 @@ Tensor weight_gradient(const Tensor& grad, const Tensor& x);
 // By PyTorch's own operators.
 Tensor computed_in(at::ScalarType dtype, const LinearCall& call);
 
+// The result of a forward pass, and then its slopes if it kept any: see training.h.
+using Results = const std::vector<Tensor>*;
+
+inline Tensor slope_in(Results results, std::size_t layer) {
+  return layer + 1 < results->size() ? results->at(layer + 1) : Tensor();
+}
+
+// A slope has no history, so a second derivative needs the sums.
+inline bool can_use(const Tensor& slope) { return slope.defined() && !at::GradMode::is_enabled(); }
+
 // These functions compute nothing in their forward. So each of linear_multi's results can have a
 // graph of its own, as if it came from a separate layer.
 template <class Weight>
@@ -40,7 +53,7 @@ class LinearGradients : public torch::autograd::Function<typename Weight::Linear
   // apply() finds the tensors among its own arguments, so they come beside the call.
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
                         const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
-                        const OneLayer auto* call, const Tensor* result) {
+                        const OneLayer auto* call, Results results) {
     // As in F.linear, an operand that no gradient needs is not kept alive.
     const Activation activation = call->parsed_activation();
     const auto kept_if = [&](bool needed, const Tensor& tensor) {
@@ -48,13 +61,13 @@ class LinearGradients : public torch::autograd::Function<typename Weight::Linear
     };
     context->save_for_backward({kept_if(weight.requires_grad(), x),
                                 kept_if(x.requires_grad(), weight),
-                                kept_if(false, bias.value_or(Tensor()))});
+                                kept_if(false, bias.value_or(Tensor())), slope_in(results, 0)});
     context->saved_data["activation"] = static_cast<std::int64_t>(activation);
     Weight::save(context, "weight", *call);
     context->saved_data["dtype"] = x.scalar_type();
     context->saved_data["has_bias"] = call->has_bias();
     context->saved_data["has_residual"] = residual && residual->defined();
-    return adopt_result(context, *result);
+    return adopt_result(context, results->front());
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -68,7 +81,11 @@ class LinearGradients : public torch::autograd::Function<typename Weight::Linear
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
     Tensor grad = readable_gradient(kBackward, grads[0]);
-    if (activation != Activation::kNone) {
+    if (const Tensor& slope = saved[3]; can_use(slope)) {
+      // As in PyTorch, relu also stops a gradient that is not finite.
+      grad =
+          activation == Activation::kRelu ? at::threshold_backward(grad, slope, 0) : grad * slope;
+    } else if (activation != Activation::kNone) {
       const Tensor sums = weight.sums(x, saved[2]);
       grad = through_activation(activation, grad.to(sums.scalar_type()), sums);
     }
@@ -91,13 +108,13 @@ class GatedGradients : public torch::autograd::Function<typename Weight::GatedFu
 
  public:
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& gate_weight,
-                        const Tensor& up_weight, const GatedLayer auto* call,
-                        const Tensor* result) {
-    context->save_for_backward({x, gate_weight, up_weight});
+                        const Tensor& up_weight, const GatedLayer auto* call, Results results) {
+    context->save_for_backward(
+        {x, gate_weight, up_weight, slope_in(results, 0), slope_in(results, 1)});
     Weight::save(context, "gate", call->gate());
     Weight::save(context, "up", call->up());
     context->saved_data["activation"] = static_cast<std::int64_t>(call->gate().parsed_activation());
-    return adopt_result(context, *result);
+    return adopt_result(context, results->front());
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -110,14 +127,18 @@ class GatedGradients : public torch::autograd::Function<typename Weight::GatedFu
     const auto activation = static_cast<Activation>(context->saved_data["activation"].toInt());
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
 
-    const Tensor gate = gate_weight.sums(x, {});
-    const Tensor grad = readable_gradient(kBackward, grads[0]).to(gate.scalar_type());
-    const Tensor gate_grad =
-        through_activation(activation, grad * up_weight.sums(x, {}), gate).to(x.scalar_type());
-    const Tensor up_grad = (grad * activated(activation, gate)).to(x.scalar_type());
+    const auto [gate_grad, up_grad] = [&]() -> std::pair<Tensor, Tensor> {
+      const Tensor grad = readable_gradient(kBackward, grads[0]);
+      if (can_use(saved[3])) return {grad * saved[3], grad * saved[4]};
+      const Tensor gate = gate_weight.sums(x, {});
+      const Tensor wide = grad.to(gate.scalar_type());
+      return {
+          through_activation(activation, wide * up_weight.sums(x, {}), gate).to(x.scalar_type()),
+          (wide * activated(activation, gate)).to(x.scalar_type())};
+    }();
 
     if (context->needs_input_grad(0)) {
-      result[0] = gate_weight.input_gradient(gate_grad) + up_weight.input_gradient(up_grad);
+      result[0] = Weight::summed_input_gradient(gate_weight, gate_grad, up_weight, up_grad);
     }
     if (context->needs_input_grad(1)) result[1] = weight_gradient(gate_grad, x);
     if (context->needs_input_grad(2)) result[2] = weight_gradient(up_grad, x);
@@ -141,22 +162,22 @@ Tensor stand_in_for(const Call& call) {
 }
 
 template <class Weight, OneLayer Call>
-Tensor record(const Call& call, const Tensor& result) {
+Tensor record(const Call& call, const std::vector<Tensor>& results) {
   return Weight::LinearFunction::apply(call.x, call.weight, call.bias, call.residual, &call,
-                                       &result);
+                                       &results);
 }
 
 template <class Weight, GatedLayer Call>
-Tensor record(const Call& call, const Tensor& result) {
-  return Weight::GatedFunction::apply(call.x, call.gate_weight, call.up_weight, &call, &result);
+Tensor record(const Call& call, const std::vector<Tensor>& results) {
+  return Weight::GatedFunction::apply(call.x, call.gate_weight, call.up_weight, &call, &results);
 }
 
 // `layer` has the result's shape and dtype.
 template <class Weight, class Call>
 Tensor computed_with_history(const Call& call, const OneLayer auto& layer) {
-  if (!saves_before_computing()) return record<Weight>(call, dispatch_below_autograd(call));
+  if (!saves_before_computing()) return record<Weight>(call, {dispatch_below_autograd(call)});
   call.check();
-  const Tensor stand_in = record<Weight>(call, stand_in_for(layer));
+  const Tensor stand_in = record<Weight>(call, {stand_in_for(layer)});
   return with_history_of(stand_in, dispatch_below_autograd(call));
 }
 
@@ -189,24 +210,16 @@ std::vector<Tensor> multi_autograd(const Call& call) {
   if (!saves_before_computing()) {
     std::vector<Tensor> results = dispatch_below_autograd(call);
     for (std::size_t i = 0; i < results.size(); ++i) {
-      results[i] = record<Weight>(call.layer(i), results[i]);
+      results[i] = record<Weight>(call.layer(i), {results[i]});
     }
     return results;
   }
   call.check();
   const std::vector<Tensor> stand_ins = map_layers(
-      call, [](const auto& layer) { return record<Weight>(layer, stand_in_for(layer)); });
+      call, [](const auto& layer) { return record<Weight>(layer, {stand_in_for(layer)}); });
   std::vector<Tensor> results = dispatch_below_autograd(call);
   std::ranges::transform(stand_ins, results, results.begin(), with_history_of);
   return results;
-}
-
-template <class Weight, OneLayer Single, GatedLayer Gated, Siblings Multi>
-void implement_autograd(torch::Library& library) {
-  implement<Single, linear_autograd<Weight, Single>, dispatch_out_undifferentiated<Single>>(
-      library);
-  implement<Gated, gated_autograd<Weight, Gated>>(library);
-  implement<Multi, multi_autograd<Weight, Multi>>(library);
 }
 
 }  // namespace torch_ops::ops::linear

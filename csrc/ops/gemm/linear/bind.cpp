@@ -4,6 +4,7 @@
 #include "ops/gemm/linear/cuda.h"
 #include "ops/gemm/linear/questions.h"
 #include "ops/gemm/linear/route.h"
+#include "ops/gemm/linear/training.h"
 
 namespace torch_ops::ops::linear {
 namespace {
@@ -46,6 +47,7 @@ TORCH_OPS_BINDINGS(module) {
       .def_readonly("workspace_bytes", &LinearExplanation::workspace_bytes);
 
   module.def("linear_route", torch::wrap_pybind_function(linear_route));
+  module.def("keeps_slopes", torch::wrap_pybind_function(keeps_slopes));
   py::enum_<Backend>(module, "Backend")
       .value("NONE", Backend::kNone)
       .value("META", Backend::kMeta)

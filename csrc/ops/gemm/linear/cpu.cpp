@@ -3,6 +3,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
+#include <ATen/ops/ones_like.h>
 #include <torch/library.h>
 
 #include <array>
@@ -11,6 +12,7 @@
 #include "ops/binding/parallel.h"
 #include "ops/gemm/linear/activation.h"
 #include "ops/gemm/linear/call.h"
+#include "ops/gemm/linear/training.h"
 
 namespace torch_ops::ops::linear {
 namespace {
@@ -44,7 +46,7 @@ Tensor batch_invariant_product(const Tensor& x, const Tensor& weight, at::IntArr
   return sums;
 }
 
-Tensor unrounded_result(const LinearCall& call) {
+Tensor biased_sums(const LinearCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::ScalarType wide = at::toOpMathType(call.x.scalar_type());
   const Tensor x = call.x.to(wide).contiguous();
@@ -57,9 +59,17 @@ Tensor unrounded_result(const LinearCall& call) {
                : at::linear(x, weight).contiguous();
   });
   if (call.has_bias()) sums.add_(*call.bias);
+  return sums;
+}
+
+Tensor finished_in_place(const LinearCall& call, Tensor sums) {
   activate_in_place(call.parsed_activation(), sums);
   if (call.has_residual()) sums.add_(*call.residual);
   return sums;
+}
+
+Tensor unrounded_result(const LinearCall& call) {
+  return finished_in_place(call, biased_sums(call));
 }
 
 Tensor linear_cpu(const LinearCall& call) {
@@ -82,12 +92,24 @@ std::vector<Tensor> multi_cpu(const MultiCall& call) {
   return map_layers(call, linear_cpu);
 }
 
+std::vector<Tensor> slopes_cpu(const SlopesCall& call) {
+  call.check();
+  const at::ScalarType dtype = call.x.scalar_type();
+  const Tensor sums = biased_sums(call.layer());
+  const Tensor factor = call.is_gated() ? biased_sums(call.gated().up()) : at::ones_like(sums);
+  const Tensor slope = through_activation(call.layer().parsed_activation(), factor, sums).to(dtype);
+  const Tensor activated = finished_in_place(call.layer(), sums);
+  if (!call.is_gated()) return {activated.to(dtype), slope};
+  return {activated.mul(factor).to(dtype), slope, activated.to(dtype)};
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ops, CPU, library) {
   implement<LinearCall, linear_cpu, linear_out_cpu>(library);
   implement<GatedCall, gated_cpu>(library);
   implement<MultiCall, multi_cpu>(library);
+  implement<SlopesCall, slopes_cpu>(library);
 }
 
 }  // namespace torch_ops::ops::linear

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "ops/gemm/linear/launch_cuda.h"
+#include "ops/gemm/linear/training.h"
 
 namespace torch_ops::ops::linear {
 namespace {
@@ -40,9 +41,45 @@ Tensor linear_cuda(const LinearCall& call) {
   return filled(call, empty_cuda_result(call));
 }
 
+// cuBLASLt would go in panels, whose last waves leave SMs idle. A wide dtype loses nothing if the
+// gate is stored before it is multiplied.
+bool is_faster_separately(const Launch& gated, const Tensor& out) {
+  constexpr std::size_t kPanelBytes = 12 << 20;
+  return out.element_size() > 2 && out.nbytes() > kPanelBytes &&
+         std::holds_alternative<CublasLtPlan>(gated.prepare()->choice.plan);
+}
+
 Tensor gated_cuda(const GatedCall& call) {
   call.check();
-  return filled(call, empty_cuda_result(call.gate()));
+  Tensor out = empty_cuda_result(call.gate());
+  Launch launch(call);
+  launch.add(call, &out);
+  if (!is_faster_separately(launch, out)) {
+    launch.run();
+    return out;
+  }
+  const auto filled_by = [](const LinearCall& layer, const Tensor& result) {
+    Launch alone(layer, GatedCall::kName);
+    alone.add(layer, &result);
+    alone.run();
+    return result;
+  };
+  return filled_by(call.gate(), out).mul_(filled_by(call.up(), empty_cuda_result(call.up())));
+}
+
+std::vector<Tensor> slopes_cuda(const SlopesCall& call) {
+  call.check();
+  std::vector<Tensor> outs(call.is_gated() ? 3 : 2);
+  for (Tensor& out : outs) out = empty_cuda_result(call.layer());
+  Launch launch(call.layer(), call.is_gated() ? GatedCall::kName : LinearCall::kName);
+  if (call.is_gated()) {
+    launch.add(call.gated(), outs.data());
+  } else {
+    launch.add(call.layer(), outs.data());
+  }
+  launch.keep_slopes(at::TensorList(outs).slice(1));
+  launch.run();
+  return outs;
 }
 
 std::vector<Tensor> multi_cuda(const MultiCall& call) {
@@ -65,6 +102,25 @@ void linear_out_cuda(const LinearCall& call, const Tensor& out) {
   } else {
     out.copy_(filled(call, empty_cuda_result(call)));
   }
+}
+
+Tensor try_summed_cuda(at::TensorList grads, at::TensorList weights) {
+  const auto with_term = [&](std::size_t index, auto use) {
+    const Tensor transposed = weights[index].t();
+    const LinearCall term{grads[index], transposed, kNoTensor, {}, kNoTensor, {}, false, {}};
+    term.check();
+    return use(term);
+  };
+  return with_term(0, [&](const LinearCall& first) {
+    const Tensor out = empty_cuda_result(first);
+    Launch launch(first);
+    for (std::size_t i = 0; i < grads.size(); ++i) {
+      with_term(i, [&](const LinearCall& term) { launch.add_term(term, out); });
+    }
+    if (launch.sm90_obstacle() != nullptr) return Tensor();
+    launch.run();
+    return out;
+  });
 }
 
 template <class Call>
@@ -92,6 +148,7 @@ TORCH_LIBRARY_IMPL(torch_ops, CUDA, library) {
   implement<LinearCall, linear_cuda, linear_out_cuda>(library);
   implement<GatedCall, gated_cuda>(library);
   implement<MultiCall, multi_cuda>(library);
+  implement<SlopesCall, slopes_cuda>(library);
 }
 
 }  // namespace torch_ops::ops::linear

@@ -20,9 +20,8 @@ class Launch {
  public:
   // Takes what the layers share.
   template <class Call>
-  explicit Launch(const Call& call)
-      : op_(Call::kName),
-        is_gated_(GatedLayer<Call>),
+  explicit Launch(const Call& call, const char* op = Call::kName)
+      : op_(op),
         device_(call.x.device()),
         stream_(c10::cuda::getCurrentCUDAStream(call.x.get_device())),
         plan_name_(call.plan) {
@@ -65,6 +64,23 @@ class Launch {
   void add(const GatedLayer auto& call, const Tensor* out = nullptr) {
     add(call.gate(), out);
     add(call.up());
+    is_gated_ = true;
+  }
+
+  // A product with an x of its own, which is added to the first layer's.
+  void add_term(const LinearCall& call, const Tensor& out) {
+    shared_.k = call.x.size(-1);
+    x_ = lower(call.x, Transposed::kAllowed, shared_.x);
+    add(call, &out);
+    is_summed_ = true;
+  }
+
+  // One for each layer that has been added, contiguous.
+  void keep_slopes(at::TensorList slopes) {
+    for (std::size_t i = 0; i < layers_.size(); ++i) {
+      layers_[i].keeps_slope = true;
+      pointers_[i].slope = slopes[i].mutable_data_ptr();
+    }
   }
 
   [[nodiscard]] std::size_t layer_count() const { return layers_.size(); }
@@ -111,6 +127,7 @@ class Launch {
  private:
   [[nodiscard]] LinearGroup group() const {
     if (is_gated_) return LinearGroup::gated(layers_[0], layers_[1].weight);
+    if (is_summed_) return LinearGroup::summed(layers_);
     return layers_.size() == 1 ? layers_.front() : LinearGroup::siblings(layers_);
   }
 
@@ -139,7 +156,8 @@ class Launch {
   }
 
   const char* op_;
-  bool is_gated_;
+  bool is_gated_ = false;
+  bool is_summed_ = false;
   c10::cuda::CUDAGuard device_;
   cudaStream_t stream_;
   std::optional<std::string_view> plan_name_;

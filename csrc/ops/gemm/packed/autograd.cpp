@@ -41,6 +41,11 @@ class PackedWeight {
     return dispatch(TransposedCall{grad, weight_, format_});
   }
 
+  static Tensor summed_input_gradient(const PackedWeight& gate, const Tensor& gate_grad,
+                                      const PackedWeight& up, const Tensor& up_grad) {
+    return gate.input_gradient(gate_grad) + up.input_gradient(up_grad);
+  }
+
   // Always wide, since the weight may overflow x's dtype.
   static Tensor by_pytorch(const PackedCall& layer, bool /*is_factor*/) {
     const at::ScalarType wide = at::toOpMathType(layer.x.scalar_type());
@@ -101,7 +106,10 @@ Tensor transposed_autograd(const TransposedCall& call) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
-  implement_autograd<PackedWeight, PackedCall, PackedGatedCall, PackedMultiCall>(library);
+  implement<PackedCall, linear_autograd<PackedWeight, PackedCall>,
+            dispatch_out_undifferentiated<PackedCall>>(library);
+  implement<PackedGatedCall, gated_autograd<PackedWeight, PackedGatedCall>>(library);
+  implement<PackedMultiCall, multi_autograd<PackedWeight, PackedMultiCall>>(library);
   implement<TransposedCall, transposed_autograd>(library);
   implement<UnpackCall, dispatch_below_autograd<UnpackCall>>(library);
 }

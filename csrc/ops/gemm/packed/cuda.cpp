@@ -11,6 +11,7 @@
 
 #include "ops/gemm/linear/launch_cuda.h"
 #include "ops/gemm/packed/slices.h"
+#include "torch_ops/core/gemm/sm90/segments.h"
 
 namespace torch_ops::ops::linear {
 namespace {
@@ -31,8 +32,11 @@ const char* layer_obstacle(const PackedCall& call) {
 }
 
 bool can_share_launch(const PackedCall& first, const PackedCall& other) {
-  return first.layout().format == other.layout().format && call_obstacle(first) == nullptr &&
-         call_obstacle(other) == nullptr;
+  const auto segments = [](const PackedCall& layer) {
+    return layer.batch_invariant ? sm90::invariant_segments(layer.layout().n, layer.layout().k) : 1;
+  };
+  return first.layout().format == other.layout().format && segments(first) == segments(other) &&
+         call_obstacle(first) == nullptr && call_obstacle(other) == nullptr;
 }
 
 // Whether the Hopper kernel got the layers that add(launch) adds.

@@ -59,7 +59,9 @@ struct Slicing {
 
     batch_tokens = piece_within(kBatchBytes, token_bytes, as_matrix(first.x).size(0));
     bytes = batch_tokens * token_bytes;
-    slice_rows = piece_within(kTemporaryBytes - kPanelBytes - bytes, row_bytes,
+    // A slice's height decides its order of summation, so it must not follow from M.
+    const std::int64_t most_batch_bytes = converts_x ? std::max(kBatchBytes, token_bytes) : 0;
+    slice_rows = piece_within(kTemporaryBytes - kPanelBytes - most_batch_bytes, row_bytes,
                               std::min(layout.n, kPanelBytes / sum_bytes));
     panel_tokens = piece_within(kPanelBytes, slice_rows * sum_bytes, batch_tokens);
     bytes += slice_rows * (row_bytes + panel_tokens * sum_bytes);

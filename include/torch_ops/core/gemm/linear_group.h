@@ -12,26 +12,37 @@ namespace torch_ops {
 // In one launch. Each makes the kernel's argument half a kilobyte longer.
 inline constexpr int kMaxLayers = 4;
 
-// The layers of one launch. They read the same x, and each has a weight of its own.
+// The layers of one launch. Each has a weight of its own.
 class LinearGroup {
  public:
   // A single layer is a group too, and the only kind that may have any epilogue.
   LinearGroup(const LinearProblem& layer) : layers_{layer} {}
 
-  // Up to kMaxLayers with an output each, such as Q, K and V. They may differ in n, weight, bias
-  // and out, and have no activation, residual or wider output.
+  // Up to kMaxLayers with one x and an output each, such as Q, K and V. They may differ in n,
+  // weight, bias and out, and have no activation, residual or wider output.
   static LinearGroup siblings(std::span<const LinearProblem> layers);
 
   // out = activation(x @ gate.T) * (x @ up.T), with no bias, residual or wider output.
   static LinearGroup gated(const LinearProblem& gate, const MatrixLayout& up_weight);
 
-  [[nodiscard]] bool is_gated() const { return is_gated_; }
+  // out = x1 @ weight1.T + x2 @ weight2.T + ..., as in the gradient of an x that siblings read. Up
+  // to kMaxLayers, which may differ in k, x and weight, and have no epilogue.
+  static LinearGroup summed(std::span<const LinearProblem> terms);
+
+  [[nodiscard]] bool is_gated() const { return kind_ == Kind::kGated; }
+  // Only then do the layers not read the same x.
+  [[nodiscard]] bool is_summed() const { return kind_ == Kind::kSummed; }
   // For what all layers share.
   [[nodiscard]] const LinearProblem& first() const { return layers_.front(); }
   [[nodiscard]] std::span<const LinearProblem> layers() const { return {layers_.data(), size_}; }
-  // The layers that have an output: all but a gated layer's up weight.
+  // The layers that have an output: of a gated or summed group, only the first.
   [[nodiscard]] std::span<const LinearProblem> outputs() const {
-    return layers().first(is_gated_ ? 1 : size_);
+    return layers().first(kind_ == Kind::kSiblings ? size_ : 1);
+  }
+
+  // The layers that have an x of their own: only the first, unless the group is summed.
+  [[nodiscard]] std::span<const LinearProblem> terms() const {
+    return layers().first(is_summed() ? size_ : 1);
   }
 
   [[nodiscard]] bool has_transposed_weight() const;
@@ -41,13 +52,15 @@ class LinearGroup {
   [[nodiscard]] std::int64_t largest_n() const;
 
   bool operator==(const LinearGroup& other) const {
-    return is_gated_ == other.is_gated_ && std::ranges::equal(layers(), other.layers());
+    return kind_ == other.kind_ && std::ranges::equal(layers(), other.layers());
   }
 
  private:
+  enum class Kind : std::uint8_t { kSiblings, kGated, kSummed };
+
   std::array<LinearProblem, kMaxLayers> layers_;
   std::size_t size_ = 1;
-  bool is_gated_ = false;
+  Kind kind_ = Kind::kSiblings;
 };
 
 }  // namespace torch_ops

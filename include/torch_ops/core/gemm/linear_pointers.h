@@ -10,6 +10,7 @@ struct LinearPointers {
   const void* bias = nullptr;
   const void* residual = nullptr;
   void* out = nullptr;
+  void* slope = nullptr;  // A contiguous [m, n] in x's dtype, aligned to 16 bytes.
 };
 
 }  // namespace torch_ops

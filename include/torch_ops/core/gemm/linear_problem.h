@@ -50,6 +50,8 @@ struct LinearProblem {
   MatrixLayout out{};       // Never transposed.
   WeightFormat weight_format{};
   bool quantize_x = false;  // For an fp8 weight: see sm90/quantized_x.h.
+  // For a backward pass, also store the derivative of `out` by this layer's sums.
+  bool keeps_slope = false;
 
   // A plain product of contiguous matrices, as cudaMalloc aligns them.
   static LinearProblem contiguous(std::int64_t m, std::int64_t n, std::int64_t k, DType dtype) {

@@ -22,6 +22,9 @@ struct Sm90Plan {
   // "half": a block takes one tile and half an SM, so the next one starts beside it.
   // "full": a block has its SM to itself and loops over tiles.
   bool half_sm = false;
+  // "pingpong": as "full", but two warpgroups take turns with the tiles. One stores its tile while
+  // the other multiplies the next.
+  bool ping_pong = false;
 
   bool operator==(const Sm90Plan&) const = default;
 };

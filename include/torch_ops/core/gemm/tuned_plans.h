@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "torch_ops/core/device_description.h"
-#include "torch_ops/core/gemm/linear_problem.h"
+#include "torch_ops/core/gemm/linear_group.h"
 #include "torch_ops/core/gemm/plan.h"
 
 namespace torch_ops {
@@ -21,6 +21,8 @@ struct TunedPlan {
   std::int64_t m_max = 0;
   Plan plan;
   WeightFormat weight_format{};
+  bool is_gated = false;
+  std::vector<std::int64_t> siblings{};  // The N of each layer after the first.
 };
 
 class TunedPlans {
@@ -28,8 +30,11 @@ class TunedPlans {
   explicit TunedPlans(std::vector<TunedPlan> plans = {}) : plans_(std::move(plans)) {}
 
   // Null if nothing like this problem was measured on such a device.
-  [[nodiscard]] const Plan* find(const LinearProblem& problem,
-                                 const DeviceDescription& device) const;
+  [[nodiscard]] const Plan* find(const LinearGroup& group, const DeviceDescription& device) const;
+  [[nodiscard]] const Plan* find(const LinearProblem& layer,
+                                 const DeviceDescription& device) const {
+    return find(LinearGroup(layer), device);
+  }
 
   [[nodiscard]] bool is_only_for_others(const DeviceDescription& device) const;
 

@@ -43,6 +43,12 @@ struct CostModel {
   double last_stage = 0.853;  // The share of a stage's products left after the last load.
   double store_us_per_mb = 12.3;
   double hidden_store_us_per_mb = 7.14;
+  double activation_us_per_mb = 55;  // These two count the output's bytes too.
+  double residual_us_per_mb = 50;
+  double lone_store_us_per_mb = 50;  // With ping-pong, where one warpgroup stores the whole tile.
+  double ping_pong_slowness = 1;
+  double segments_slowness = 1.03;
+  double transposed_slowness = 1;
   double split_us = 0.144;
   double split_us_per_token = 0.0113;
   double split_us_per_mb = 35.5;

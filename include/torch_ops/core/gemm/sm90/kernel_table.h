@@ -27,26 +27,34 @@ struct WeightPathKind {
   Operands operands = Operands::kDense;
   int copier_warps = 0;  // That stand in for TMA where it cannot address a weight.
   bool is_transposed = false;
+  bool has_transposed_x = false;
+  bool sums_segments = false;  // One after the other: see segments.h.
+
+  bool operator==(const WeightPathKind&) const = default;
 };
 inline constexpr WeightPathKind kDenseWeights{};
 inline constexpr WeightPathKind kUnalignedWeights{.copier_warps = 3};
 inline constexpr WeightPathKind kTransposedWeights{.is_transposed = true};
+inline constexpr WeightPathKind kBothTransposed{.is_transposed = true, .has_transposed_x = true};
+inline constexpr WeightPathKind kSegmentedWeights{.sums_segments = true};
 inline constexpr WeightPathKind kPackedWeights{Operands::kDecoded};
 inline constexpr WeightPathKind kFloat8Weights{Operands::kFloat8};
 
-enum class SchedulerKind : std::uint8_t { kOneLayer, kSiblings };
-enum class EpilogueKind : std::uint8_t { kStandard, kBias, kGated };
+enum class SchedulerKind : std::uint8_t { kOneLayer, kSiblings, kSummed };
+enum class EpilogueKind : std::uint8_t { kStandard, kBias, kGated, kWithSlope, kGatedWithSlopes };
 
 // The accumulators' shape, which sets the register count. The tile's size within that, the stages,
 // the cluster and the split are run-time arguments.
 struct RegisterBudget {
-  int consumers;      // Warpgroups that multiply.
+  int consumers;      // Warpgroups that multiply one tile.
   int mma_tiles;      // For each of them.
   int max_tokens;     // A multiple of 16.
   int blocks_per_sm;  // That the registers must allow.
   // With setmaxnreg, what a consumer thread has once the producers gave up theirs; else 0.
   int consumer_registers = 0;
+  int teams = 1;  // Sets of such consumers. Two take turns with the block's tiles.
 };
+inline constexpr RegisterBudget kPingPong{1, 2, 192, 1, 240, 2};
 
 // The numbers of tokens for which a kernel has a mainloop: `least`, and the multiples of `step`
 // from there to its max_tokens.
@@ -68,7 +76,13 @@ struct KernelRow {
 
   // A gated consumer's two MMA tiles are the same features of the gate and the up weight.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int weights_per_tile() const {
-    return epilogue == EpilogueKind::kGated ? 2 : 1;
+    return epilogue == EpilogueKind::kGated || epilogue == EpilogueKind::kGatedWithSlopes ? 2 : 1;
+  }
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool keeps_slopes() const {
+    return epilogue == EpilogueKind::kWithSlope || epilogue == EpilogueKind::kGatedWithSlopes;
+  }
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool is_ping_pong() const {
+    return budget.teams > 1;
   }
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int max_features() const {
     return budget.consumers * budget.mma_tiles / weights_per_tile() * kMmaFeatures;
@@ -81,7 +95,7 @@ struct KernelRow {
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int threads(bool with_copiers = false) const {
     const int producers = (1 + (with_copiers ? weights.copier_warps : 1)) * kWarpThreads;
     // setmaxnreg acts on whole warpgroups.
-    return budget.consumers * kWarpgroupThreads +
+    return budget.teams * budget.consumers * kWarpgroupThreads +
            (budget.consumer_registers > 0 ? kWarpgroupThreads : producers);
   }
   // Each quarter of an SM has 512 registers a lane for its warps, handed out in eights.
@@ -148,6 +162,21 @@ inline constexpr auto kKernels = [] {
       KernelRow{kTransposedWeights, kSiblings, kStandard, {2, 2, 192, 1, 240}, {16, 16}},
       KernelRow{kTransposedWeights, kOneLayer, kGated, {1, 2, 128, 2}, {16, 16}},
       KernelRow{kTransposedWeights, kOneLayer, kGated, {2, 2, 192, 1, 240}, {16, 16}},
+
+      // Many tiles a block, whose epilogues overlap the next tile's products.
+      KernelRow{kDenseWeights, kSiblings, kStandard, kPingPong},
+      KernelRow{kDenseWeights, kOneLayer, kGated, kPingPong},
+      KernelRow{kTransposedWeights, kSiblings, kStandard, kPingPong, {16, 16}},
+
+      // Batch invariance on narrow layers. They hold one segment's sums beside the totals.
+      KernelRow{kSegmentedWeights, kSiblings, kStandard, {2, 1, 192, 1, 240}, {16, 16}},
+      KernelRow{kSegmentedWeights, kOneLayer, kGated, {2, 2, 96, 1, 240}, {16, 16}},
+
+      // Training: the forward pass, the gradient of an x that several layers read, and a weight's.
+      KernelRow{kDenseWeights, kOneLayer, kWithSlope, kPingPong, {16, 16}},
+      KernelRow{kDenseWeights, kOneLayer, kGatedWithSlopes, kPingPong, {16, 16}},
+      KernelRow{kTransposedWeights, kSummed, kBias, {2, 1, 256, 1}, {32, 16}},
+      KernelRow{kBothTransposed, kSiblings, kStandard, {2, 1, 256, 1}, {64, 64}},
   };
 }();
 

@@ -29,6 +29,9 @@ struct LaunchShape {
   // faster than a warp can issue a copy for it.
   bool loads_x_by_stage = false;
   WeightFormat format{};
+  // What the epilogue does beside storing.
+  bool activates = false;
+  bool adds_residual = false;
 };
 
 Operands operands_of(const LinearGroup& group);
@@ -36,8 +39,11 @@ Operands operands_of(const LinearGroup& group);
 // Whether all weights lie as [K, N], in rows that TMA can address.
 bool can_read_transposed(const LinearGroup& group);
 
-// What a tile's features are a multiple of.
-int feature_unit(const LinearGroup& group);
+// What a tile's sides are multiples of, if it is to read the operands in place.
+Extent tile_unit(const LinearGroup& group);
+
+// Into how many segments batch invariance cuts this layer's K, or 1.
+int segments_of(const LinearProblem& layer);
 
 // Among the kernels that take these layers; 0 if none does.
 int widest_tile_tokens(const LinearGroup& group);

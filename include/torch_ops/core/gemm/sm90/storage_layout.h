@@ -69,7 +69,8 @@ struct PartialsLayout {
 
 // Where the output waits to be stored. A block with a single tile is done with the ring by then,
 // and writes over it. Otherwise the ring is refilling, and the output goes behind it. The first
-// tokens, if not all fit there, borrow the stage that was read last.
+// tokens, if not all fit there, borrow the stage that was read last. With ping-pong there is time
+// to spare instead: each team has a buffer of `tokens`, through which its tile goes in passes.
 struct OutputBufferLayout {
   int offset;
   int tokens;
@@ -94,6 +95,7 @@ struct StorageNeeds {
   int tiles_per_block;
   int k_tiles_per_stage;  // At most.
   int budget_bytes;
+  bool batch_invariant = false;
 };
 
 // Nothing if the budget does not hold a working ring.

@@ -1,0 +1,94 @@
+#include "ops/gemm/linear/training.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/core/grad_mode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/csrc/python_headers.h>
+
+#include <algorithm>
+
+#include "ops/gemm/linear/cuda.h"
+#include "ops/gemm/linear/route.h"
+#include "torch_ops/core/gemm/linear_group.h"
+#include "torch_ops/core/gemm/sm90/segments.h"
+
+namespace torch_ops::ops::linear {
+namespace {
+
+using Modes = c10::impl::TorchDispatchModeTLS;
+
+// Up to there a product only reads its weight, which the kernels for decoding do best.
+bool has_training_rows(const Tensor& x) {
+  constexpr std::int64_t kMostDecodeRows = 128;
+  return is_plain(x) && x.dim() > 1 && x.numel() > kMostDecodeRows * x.size(-1);
+}
+
+// Its policy would keep the slopes with the product, where the user means one tensor.
+bool is_in_selective_checkpoint() {
+  for (std::int64_t index = 0; index < Modes::stack_len(); ++index) {
+    const auto& mode = Modes::get_stack_at(index);
+    const std::string_view name = Py_TYPE(mode->ptr(&mode->pyinterpreter()))->tp_name;
+    if (name == "_CachingTorchDispatchMode" || name == "_CachedTorchDispatchMode") return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool is_plain(const Tensor& tensor) { return !tensor.key_set().has_any(at::kTensorSubclassLike); }
+
+void SlopesCall::check() const {
+  if (!is_gated()) return layer().check();
+  TORCH_CHECK(!layer().has_bias() && !layer().has_residual(), kName,
+              ": a gated layer takes no bias or residual");
+  gated().check();
+}
+
+bool keeps_slopes(const Tensor& x, const Tensor& weight, bool batch_invariant) {
+  if (!has_training_rows(x) || !is_plain(weight) || weight.dim() != 2 || weight.numel() == 0 ||
+      is_in_selective_checkpoint()) {
+    return false;
+  }
+  if (batch_invariant && sm90::invariant_segments(weight.size(0), weight.size(1)) > 1) return false;
+  const c10::DeviceType device = x.device().type();
+  const bool is_cast =
+      x.is_cuda() && x.scalar_type() == at::kFloat && at::autocast::is_autocast_enabled(device);
+  const at::ScalarType dtype = is_cast ? at::autocast::get_autocast_dtype(device) : x.scalar_type();
+  const Backend backend = linear_route(x.device(), dtype, false, false).backend;
+  return backend == Backend::kHopper || backend == Backend::kCpu;
+}
+
+// That node is upstream of every sibling, so a backward pass from one of them reaches the others'
+// weights too, with no gradient. Only a leaf without hooks cannot tell.
+bool joins_input_gradients(const MultiCall& call) {
+  const auto cannot_tell = [](const Tensor& weight) {
+    const auto* meta = torch::autograd::impl::get_autograd_meta(weight);
+    return weight.is_leaf() && (meta == nullptr || meta->hooks_.empty());
+  };
+  return call.x.requires_grad() && has_training_rows(call.x) && call.weights.size() > 1 &&
+         !call.any_input([](const Tensor& input) { return !is_plain(input); }) &&
+         std::ranges::all_of(call.weights, cannot_tell);
+}
+
+Tensor gradient_matmul(const Tensor& left, const Tensor& right) {
+  return dispatch(LinearCall{left, right.t(), kNoTensor, {}, kNoTensor, {}, false, {}});
+}
+
+Tensor summed_input_gradient(at::TensorList grads, at::TensorList weights) {
+#ifdef TORCH_OPS_WITH_CUDA
+  // That launch is no operator, so nothing may be watching.
+  if (grads.size() > 1 && grads.size() <= kMaxLayers && grads[0].is_cuda() &&
+      !at::GradMode::is_enabled() && Modes::stack_len() == 0 &&
+      std::ranges::all_of(grads, has_training_rows) && std::ranges::all_of(weights, is_plain)) {
+    if (Tensor sum = try_summed_cuda(grads, weights); sum.defined()) return sum;
+  }
+#endif
+  Tensor sum = gradient_matmul(grads[0], weights[0]);
+  for (std::size_t i = 1; i < grads.size(); ++i) sum = sum + gradient_matmul(grads[i], weights[i]);
+  return sum;
+}
+
+}  // namespace torch_ops::ops::linear
