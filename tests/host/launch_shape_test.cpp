@@ -106,8 +106,9 @@ TEST(StorageLayout, HoldsEverythingWithinTheBudget) {
     const TileGrid& grid = shape.grid;
     const KernelRow& kernel = kKernels.at(shape.kernel);
     EXPECT_EQ(kernel.epilogue == EpilogueKind::kGated, group.is_gated());
-    EXPECT_EQ(kernel.scheduler == SchedulerKind::kSiblings, group.outputs().size() > 1);
-    const int output_tiles = kernel.max_features() / kMmaFeatures;
+    EXPECT_TRUE(kernel.scheduler == SchedulerKind::kSiblings || group.outputs().size() == 1);
+    EXPECT_EQ(kernel.is_ping_pong(), plan.ping_pong);
+    const int output_tiles = kernel.budget.teams * kernel.max_features() / kMmaFeatures;
     const int ring_bytes = ring.stages * ring.stage_bytes;
     EXPECT_LE(shape.storage.total_bytes(), plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes);
     EXPECT_LE(ring.stages, kMaxStages);
@@ -116,10 +117,11 @@ TEST(StorageLayout, HoldsEverythingWithinTheBudget) {
         (kernel.weights_per_tile() - 1) * grid.tile.features + kernel.max_features();
     EXPECT_LE(ring_bytes - ring.k_tile_bytes + rows_read * kSwizzleRowBytes, barriers_offset);
 
-    EXPECT_GE(output.borrowed_tokens + output.tokens, round_up(grid.tile.tokens, 16));
+    EXPECT_GE(output.borrowed_tokens + output.tokens,
+              plan.ping_pong ? 16 : round_up(grid.tile.tokens, 16));
     EXPECT_LE(output_tiles * output.borrowed_tokens * kSwizzleRowBytes, ring.stage_bytes);
     EXPECT_LE(output.offset + output_tiles * output.tokens * kSwizzleRowBytes, barriers_offset);
-    const bool loops = shape.clusters < grid.cluster_tile_count();
+    const bool loops = shape.clusters < grid.cluster_tile_count() || plan.ping_pong;
     EXPECT_EQ(output.offset, loops ? ring_bytes : 0);
     const int split_k = grid.cluster.split_k;
     const int fills = ceil_div(ceil_div(grid.k_tiles, split_k), ring.k_tiles_per_stage);

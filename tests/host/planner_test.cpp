@@ -97,7 +97,7 @@ TEST(Planner, ChoosesAsItSaysForAKindOfLayer) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
       for (const int n : {4096, 4099}) {
         const char* why = why_always_cublaslt({dtype, n % 8 != 0, false}, device);
-        for (const int m : {1, 200, 5000}) {
+        for (const int m : {1, 200, 500}) {
           LinearProblem problem = transposed(LinearProblem::contiguous(m, n, 4096, dtype));
           problem.activation = Activation::kRelu;
           EXPECT_EQ(picks_cublaslt(problem, device), why != nullptr);
@@ -124,12 +124,34 @@ TEST(LinearGroup, RefusesLayersThatCannotShareALaunch) {
   EXPECT_THROW(LinearGroup::gated(activated, activated.weight), Error);
 }
 
-TEST(Planner, SplitsKForARouterUnlessItMustBeBatchInvariant) {
-  LinearProblem router = bf16(16, 256, 7168);
-  EXPECT_GT(chosen_shape(router).grid.cluster.split_k, 1);
-  router.batch_invariant = true;
-  for (router.m = 1; router.m < 20000; router.m += 1 + router.m / 3) {
-    EXPECT_EQ(chosen_shape(router).grid.cluster.split_k, 1);
+TEST(Planner, CutsAnInvariantKAtTheSamePlacesForEveryM) {
+  for (const auto& [n, k, segments] :
+       {std::array{256, 7168, 8}, {64, 4096, 4}, {128, 2048, 1}, {4096, 14336, 1}}) {
+    for (int m = 1; m < 20000; m += 1 + m / 3) {
+      for (LinearProblem problem : {bf16(m, n, k), transposed(bf16(m, n, k))}) {
+        problem.batch_invariant = true;
+        for (const DeviceDescription& device : {h100(), h100_partition()}) {
+          const sm90::LaunchShape shape = chosen_shape(problem, device);
+          const bool in_one_block = sm90::kKernels.at(shape.kernel).weights.sums_segments;
+          EXPECT_EQ(shape.grid.cluster.split_k, in_one_block ? 1 : segments) << m << " x " << n;
+          EXPECT_EQ(shape.storage.ring.consumers_along_k, 1);
+        }
+      }
+    }
+  }
+}
+
+TEST(Planner, HasAPlanForEveryTrainingLaunch) {
+  for (int m = 1; m < 20000; m += 1 + m / 3) {
+    LinearProblem layer = bf16(m, 1096, 520);
+    layer.activation = Activation::kSilu;
+    layer.keeps_slope = true;
+    const std::array terms{transposed(bf16(m, 520, 1096)), transposed(bf16(m, 520, 8))};
+    for (const LinearGroup& group : {LinearGroup(layer), LinearGroup::gated(layer, layer.weight),
+                                     LinearGroup::summed(terms)}) {
+      EXPECT_TRUE(std::holds_alternative<Sm90Plan>(choose_plan(group, h100()).plan)) << m;
+      EXPECT_THROW(choose_plan(group, a100()), Error);
+    }
   }
 }
 
@@ -151,6 +173,7 @@ TEST(Planner, LeavesToCublasLtWhatItDoesFaster) {
   EXPECT_FALSE(picks_cublaslt(transposed(bf16(128, 4096, 4096))));
   EXPECT_TRUE(picks_cublaslt(transposed(bf16(129, 4096, 4096))));
   EXPECT_TRUE(picks_cublaslt(transposed(bf16(8, 4099, 4096))));
+  EXPECT_FALSE(picks_cublaslt(transposed(bf16(5000, 4099, 4096))));
   EXPECT_TRUE(picks_cublaslt(transposed(bf16(8, 4096, 4099))));
   LinearProblem awkward = bf16(1254, 384, 7168);
   EXPECT_TRUE(picks_cublaslt(awkward));
@@ -198,6 +221,20 @@ TEST(Planner, NeedsNoWorkspaceForAlignedInputsOfAnyN) {
   for (const std::int64_t n : {8, 4099, 50257}) {
     const sm90::LaunchShape shape = chosen_shape(bf16(16, n, 768));
     EXPECT_EQ(shape.repacked_x_bytes + shape.repacked_weight_bytes, 0);
+  }
+}
+
+TEST(TunedPlans, ApplyToTheirOwnKindOfLaunch) {
+  const LinearProblem layer = bf16(4, 64, 128);
+  const std::array groups{LinearGroup(layer), LinearGroup::gated(layer, layer.weight),
+                          LinearGroup::siblings(std::array{layer, bf16(4, 8, 128)})};
+  std::vector<TunedPlan> plans(3, {"H100", 132, DType::kBFloat16, 64, 128, 1, 8, Sm90Plan{}});
+  plans[1].is_gated = true;
+  plans[2].siblings = {8};
+  for (std::size_t tuned = 0; tuned < plans.size(); ++tuned) {
+    for (std::size_t asked = 0; asked < groups.size(); ++asked) {
+      EXPECT_EQ(TunedPlans({plans[tuned]}).find(groups[asked], h100()) != nullptr, tuned == asked);
+    }
   }
 }
 

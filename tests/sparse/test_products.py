@@ -104,7 +104,7 @@ def test_repeated_columns(where, name):
 @pytest.mark.parametrize("name", ["power law", "mostly empty"])
 def test_every_width(device, value_dtype, name):
     a, reference = load(name, value_dtype, device)
-    for width in [0, 1, 2, 4, 7, 8, 24, 33, 64, 136, 264]:
+    for width in [0, 1, 2, 4, 7, 8, 13, 24, 33, 47, 64, 101, 136, 264, 301]:
         x, y = (dense((side, width), a) for side in reversed(a.shape))
         assert_product_exact(a, reference, x, y, 2, -1)
 
