@@ -21,13 +21,15 @@ struct RowProducts {
   Sum* unrounded;
 
   // The rows that start in these tiles.
-  void write(std::int64_t first_tile, std::int64_t end_tile) const {
+  [[gnu::flatten]] void write(std::int64_t first_tile, std::int64_t end_tile) const {
     for (std::int64_t index = first_tile; index < end_tile; ++index) {
       const Tile tile = pattern.tile(index);
       if (width != 1) {
         for_each_row(index, [&](std::int64_t row, Entries entries) { write_row(row, entries); });
-      } else if (tile.has_wide_columns() || tile.ends_inside_row || tile.entries == 0) {
+      } else if (tile.ends_inside_row || tile.entries == 0) {
         write_elements(index, [&](std::int64_t entry) { return x[pattern.column(entry)]; });
+      } else if (tile.has_wide_columns()) {
+        write_wide_elements(index, tile);
       } else {
         const std::int32_t lowest = tile.start.lowest_column;
         write_elements(index, [&, near = x + lowest](std::int64_t entry) {
@@ -67,6 +69,17 @@ struct RowProducts {
     return tile.start.entry + tile.first_entry(1, pattern.row_starts + tile.start.row);
   }
 
+  // The columns are joined first, in a loop that vectorises. More loads of x then overlap.
+  void write_wide_elements(std::int64_t index, const Tile& tile) const {
+    constexpr int kUnit = 8;  // The pattern's arrays are padded to that.
+    const std::int64_t first = tile.start.entry & -kUnit;
+    std::uint32_t columns[kMaxTileEntries + kUnit];
+    for (std::int64_t done = 0; first + done < tile.start.entry + tile.entries; done += kUnit) {
+      for (int i = 0; i < kUnit; ++i) columns[done + i] = pattern.column(first + done + i);
+    }
+    write_elements(index, [&](std::int64_t entry) { return x[columns[entry - first]]; });
+  }
+
   // Of a vector. Terms are widened eight at a time, since that costs as much as a product.
   void write_elements(std::int64_t index, auto factor_of) const {
     const auto term = [&](std::int64_t entry) { return values[entry] * factor_of(entry); };
@@ -76,7 +89,14 @@ struct RowProducts {
       };
       Sum sum{};
       std::int64_t i = entries.begin;
-      for (; i + 8 <= entries.end; i += 8) sum += Sum(four(i) + four(i + 4));
+      constexpr int kAhead = 512;  // The hardware's own prefetcher falls behind.
+      __builtin_prefetch(values + entries.end + kAhead);
+      for (; i + 8 <= entries.end; i += 8) {
+        __builtin_prefetch(values + i + kAhead);
+        __builtin_prefetch(pattern.column_lows + i + 2 * kAhead);
+        __builtin_prefetch(pattern.column_highs + i + 2 * kAhead);
+        sum += Sum(four(i) + four(i + 4));
+      }
       Value rest{};
       if (i + 4 <= entries.end) rest = four(std::exchange(i, i + 4));
       for (; i < entries.end; ++i) rest += term(i);
