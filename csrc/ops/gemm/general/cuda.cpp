@@ -117,13 +117,26 @@ void round_into(const Tensor& out, const Tensor& sums) {
                            round_up(rows.n, 8), c10::cuda::getCurrentCUDAStream());
 }
 
+// With further columns, which hold anything. cuBLASLt's 16-bit kernels for an odd N are slow.
+Tensor widened(const Tensor& b, std::int64_t columns) {
+  const Tensor copy = b.stride(2) == 1 ? b.new_empty({b.size(0), b.size(1), columns})
+                                       : b.new_empty({b.size(0), columns, b.size(1)}).mT();
+  copy.narrow(2, 0, b.size(2)).copy_(b);
+  return copy;
+}
+
 // By way of unrounded sums, where cuBLASLt would round twice or has nothing to multiply.
 void multiply_staged(const GemmCall& call, const Tensor& out) {
   const auto options = out.options().dtype(at::toOpMathType(out.scalar_type()));
-  const Tensor sums = at::empty({out.size(0), out.size(1), round_up(out.size(2), 8)}, options)
-                          .narrow(2, 0, out.size(2));
-  if (call.reads_product() && call.a.size(2) > 0) {
-    launch({readable(call.a), readable(call.b.mT()).mT(), std::nullopt, call.alpha, 0}, sums);
+  const Tensor padded = at::empty({out.size(0), out.size(1), round_up(out.size(2), 8)}, options);
+  const Tensor sums = padded.narrow(2, 0, out.size(2));
+  const std::int64_t k = call.a.size(2);
+  // The copy is then at most a quarter of the sums.
+  const bool widens =
+      out.element_size() == 2 && padded.size(2) > out.size(2) && k % 8 == 0 && 2 * k <= out.size(1);
+  if (call.reads_product() && k > 0) {
+    const Tensor b = widens ? widened(call.b, padded.size(2)) : readable(call.b.mT()).mT();
+    launch({readable(call.a), b, std::nullopt, call.alpha, 0}, widens ? padded : sums);
   } else {
     sums.zero_();
   }
