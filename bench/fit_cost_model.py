@@ -65,9 +65,7 @@ def workload_of(race: dict[str, Any]) -> _C.Workload:
 class Races:
     """The timings of our plans, one race for each workload. Times are kept as logarithms."""
 
-    def __init__(
-        self, resident_clusters: list[int], races: list[dict[str, Any]], names: list[str]
-    ) -> None:
+    def __init__(self, gpu: dict[str, Any], races: list[dict[str, Any]], names: list[str]) -> None:
         self.names, self.defaults = names, Prices("dense").listed
         rows = [
             (index, (workload_of(race), plan), us)
@@ -75,7 +73,9 @@ class Races:
             for plan, us in race["us"].items()
             if plan.startswith("sm90")
         ]
-        self.model = _C.CostModelFit(resident_clusters, [trial for _, trial, _ in rows])
+        self.model = _C.CostModelFit(
+            gpu["resident_clusters"], gpu["rates"], [trial for _, trial, _ in rows]
+        )
         self.race = np.array([index for index, _, _ in rows])
         self.starts = np.flatnonzero(np.diff(self.race, prepend=-1))
         self.measured = np.log([us for _, _, us in rows])
@@ -146,7 +146,7 @@ def main() -> None:
         if not timings:
             continue
         prices = Prices(operands)
-        races = Races(sweeps[0]["resident_clusters"], timings, list(prices.fitted))
+        races = Races(sweeps[0], timings, list(prices.fitted))
         start = np.log(list(prices.fitted.values()))
         fitted = fit(races, start)
         for label, constants in [("before", start), ("after", fitted)]:

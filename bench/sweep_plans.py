@@ -171,9 +171,9 @@ def main() -> None:
         sweep = packed_races if arguments.packed else dense_races
         races = list(sweep(arguments.plans, random.Random(arguments.seed)))
     device = _C.describe_device(0)
-    arguments.out.write_text(
-        json.dumps({"resident_clusters": device.resident_clusters, "races": races})
-    )
+    rates = [device.rates.dram_bytes_per_us, device.rates.flop_per_sm_us]
+    gpu = {"resident_clusters": device.resident_clusters, "rates": rates}
+    arguments.out.write_text(json.dumps(gpu | {"races": races}))
 
 
 if __name__ == "__main__":

@@ -104,6 +104,7 @@ class CostModelFit:
     def __init__(
         self,
         resident_clusters: Sequence[int],
+        rates: Sequence[float],
         trials: Sequence[tuple[Workload, str]],
         /,
     ) -> None: ...

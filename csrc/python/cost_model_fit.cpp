@@ -1,6 +1,7 @@
 #include <pybind11/stl.h>
 
 #include <bit>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -49,8 +50,9 @@ using Trial = std::pair<Workload, std::string>;  // With a plan's name.
 class CostModelFit {
  public:
   CostModelFit(const decltype(DeviceDescription::resident_clusters)& resident_clusters,
-               const std::vector<Trial>& trials)
+               std::pair<double, double> rates, const std::vector<Trial>& trials)
       : device_{"", 90, resident_clusters[1], resident_clusters, ""} {
+    std::tie(device_.rates.dram_bytes_per_us, device_.rates.flop_per_sm_us) = rates;
     for (const auto& [workload, name] : trials) {
       const LinearGroup group = workload.group();
       const Sm90Plan plan = std::get<Sm90Plan>(parse_plan(name));
@@ -82,7 +84,8 @@ void bind_cost_model_fit(pybind11::module_& module) {
       .def(pybind11::init<std::int64_t, std::int64_t, std::int64_t, std::optional<WeightFormat>,
                           bool, bool, std::vector<std::int64_t>, bool, bool, bool, bool>());
   pybind11::class_<CostModelFit>(module, "CostModelFit")
-      .def(pybind11::init<decltype(DeviceDescription::resident_clusters), std::vector<Trial>>())
+      .def(pybind11::init<decltype(DeviceDescription::resident_clusters), std::pair<double, double>,
+                          std::vector<Trial>>())
       .def("estimates_us", &CostModelFit::estimates_us);
 }
 

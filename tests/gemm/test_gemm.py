@@ -248,6 +248,17 @@ def test_odd_sizes_take_little_memory(sizes):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_short_b_with_odd_columns_is_widened(transposed, dtype):
+    a, c = ternary(5, 197, 64, dtype=dtype), ternary(5, 197, 197, dtype=dtype)
+    b = a.flip(0).mT if transposed else ternary(5, 64, 197, dtype=dtype)
+    for shared in (b, b[0]):
+        poison([a.new_empty(5, 64, 200)])
+        assert_exact(a, shared, None, 0.375)
+        assert_exact(a, shared, c, 2, -1)
+
+
+@pytest.mark.gpu
 def test_more_than_2_to_the_31_elements():
     a, b = ternary(3, 2**15, 8), ternary(3, 8, 2**15)
     result = gemm(a, b, alpha=2)

@@ -172,11 +172,13 @@ def test_sizes_at_which_the_panels_just_fill_their_workspace(m):
         assert_equal(result, rounded_once(x, weight, weight[:, 0], **options))
 
 
-def test_a_wide_result_is_finished_in_place_unless_it_is_the_residual(any_dtype):
-    x, weight = ternary(4500, 64, dtype=any_dtype), ternary(7000, 64, dtype=any_dtype)
+@pytest.mark.parametrize(("m", "k", "activation"), [(4500, 64, "relu"), (4, 2048, None)])
+def test_a_wide_result_is_finished_in_place_unless_it_is_the_residual(any_dtype, m, k, activation):
+    x, weight = ternary(m, k, dtype=any_dtype), ternary(7000, k, dtype=any_dtype)
     wide = torch.promote_types(any_dtype, torch.float32)
-    total = ternary(4500, 7000, dtype=wide)
-    options = {"activation": "relu", "residual": total, "out_dtype": wide, "plan": "cublaslt"}
+    total = ternary(m, 7000, dtype=wide)
+    options = {"activation": activation, "residual": total, "out_dtype": wide, "plan": "cublaslt"}
+    options["bias"] = ternary(7000, dtype=any_dtype)
     expected = rounded_once(x, weight, **options)
     kernels = launched_kernels(lambda: linear(x, weight, **options))
     assert sum("separate_epilogue" in kernel for kernel in kernels) == 1

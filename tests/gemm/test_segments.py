@@ -109,6 +109,8 @@ def test_packed_layers_too(variant):
     x, *dense = (draw(rows, k, dtype=torch.bfloat16) for rows in (3000, n, 2048))
     weights = [variant.pack(each) for each in dense]
     expected = [invariant(x, weight) for weight in weights]
+    if variant.format == "lossless":
+        assert_equal(expected, [invariant(x, weight) for weight in dense])
     for m in (1, 40, 700):
         right = [each[-m:] for each in expected]
         assert_equal(invariant(x[-m:], weights[0]), right[0], m)

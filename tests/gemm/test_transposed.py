@@ -130,8 +130,9 @@ def test_x_too_as_in_a_weights_gradient(shape, dtype):
     assert f"__nv_bfloat16, {BOTH_TRANSPOSED}," in kernel
 
 
-def test_an_unaligned_weight_is_copied_for_many_rows():
-    x, weight = ternary(2000, 256), transposed(2003, 256)
+@pytest.mark.parametrize("k", [8, 256, 328])
+def test_an_unaligned_weight_is_copied_for_many_rows(k):
+    x, weight = ternary(2000, k), transposed(2003, k)
     assert tuning.explain(x, weight).plan.startswith("sm90")
     assert_exact(x, weight)
 

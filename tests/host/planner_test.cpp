@@ -97,7 +97,7 @@ TEST(Planner, ChoosesAsItSaysForAKindOfLayer) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
       for (const int n : {4096, 4099}) {
         const char* why = why_always_cublaslt({dtype, n % 8 != 0, false}, device);
-        for (const int m : {1, 200, 500}) {
+        for (const int m : {1, 31, n % 8 == 0 ? 5000 : 8}) {
           LinearProblem problem = transposed(LinearProblem::contiguous(m, n, 4096, dtype));
           problem.activation = Activation::kRelu;
           EXPECT_EQ(picks_cublaslt(problem, device), why != nullptr);
@@ -139,6 +139,18 @@ TEST(Planner, CutsAnInvariantKAtTheSamePlacesForEveryM) {
       }
     }
   }
+}
+
+TEST(Planner, HasAPlanForSegmentsInAPartitionUnlessTheyArePacked) {
+  LinearProblem layer = bf16(1, 764, 7273);
+  layer.batch_invariant = true;
+  for (; layer.m < 1000; layer.m += 7) {
+    EXPECT_NO_THROW(choose_plan(LinearGroup::gated(layer, layer.weight), h100_partition()));
+  }
+  layer.weight_format = {WeightEncoding::kInt8};
+  layer.weight = {packed::Layout{layer.weight_format, layer.n, layer.k}.total_bytes(), 256};
+  EXPECT_NO_THROW(choose_plan(layer, h100()));
+  EXPECT_THROW(choose_plan(layer, h100_partition()), Error);
 }
 
 TEST(Planner, HasAPlanForEveryTrainingLaunch) {

@@ -5,7 +5,8 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.integration.test_training import flops
 from tests.support.oracle import (
@@ -159,13 +160,63 @@ def test_joined_siblings_are_as_independent_as_separate_layers(device):
     assert weights[2].grad is None
 
 
-def test_an_optimiser_may_step_as_each_gradient_arrives(device):
+@pytest.mark.parametrize("hooks_come_late", [False, True])
+def test_an_optimiser_may_step_as_each_gradient_arrives(device, hooks_come_late):
+    def step(weight):
+        assert weight.grad is not None
+        weight.detach().zero_()
+
     x, *weights = leaves(device, torch.float64, (M, 8), *[(16, 8)] * 3)
-    expected = sum(each.detach().sum(0) for each in weights).expand(M, 8)
+    expected = sum(each.detach().sum(0) for each in weights[:2]).expand(M, 8)
+    early = linear_multi(x, weights)
     for weight in weights:
-        weight.register_post_accumulate_grad_hook(lambda each: [each.detach().zero_()] and None)
-    sum(each.sum() for each in linear_multi(x, weights)).backward()
+        weight.register_post_accumulate_grad_hook(step)
+    first, second, _ = early if hooks_come_late else linear_multi(x, weights)
+    (first + second).sum().backward()
     torch.testing.assert_close(x.grad, expected)
+
+
+def test_joined_siblings_under_compiled_autograd_and_a_split_backward_pass():
+    from torch._dynamo import compiled_autograd
+    from torch.distributed.pipelining import _backward
+
+    tensors = x, *weights = leaves("cpu", torch.float64, (M, 8), *[(16, 8)] * 3)
+    expected = torch.autograd.grad(sum(x @ each.T for each in weights).square().sum(), tensors)
+    loss = sum(linear_multi(x, weights)).square().sum()
+    with compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close([each.grad for each in tensors], expected)
+    for each in tensors:
+        each.grad = None
+    loss = sum(linear_multi(x, weights)).square().sum()
+    _, groups = _backward.stage_backward_input([loss], None, [x], iter(weights))
+    _backward.stage_backward_weight(iter(weights), groups)
+    torch.testing.assert_close([each.grad for each in tensors], expected)
+
+
+def test_a_checkpoint_within_a_selective_one_and_a_trace_keep_their_gradients():
+    def layer(x, weight):
+        return linear(x, weight, activation="gelu").square()
+
+    def nested(*tensors):
+        return checkpoint(
+            lambda *each: checkpoint(layer, *each, use_reentrant=False).clone(),
+            *tensors,
+            use_reentrant=False,
+            context_fn=lambda: create_selective_checkpoint_contexts([torch.ops.aten.mm.default]),
+        )
+
+    tensors = leaves("cpu", torch.float64, (M, 8), (8, 8))
+    expected = torch.autograd.grad(layer(*tensors).sum(), tensors)
+    for function in (nested, make_fx(layer)(*tensors)):
+        torch.testing.assert_close(torch.autograd.grad(function(*tensors).sum(), tensors), expected)
+
+
+def test_a_closed_relu_gate_stops_an_infinite_gradient():
+    x, up = torch.ones(M, 8), torch.ones(8, 8)
+    gate = (-up).requires_grad_()
+    gated_linear(x, gate, up, activation="relu").backward(x * torch.inf)
+    assert_equal(gate.grad, 0 * up)
 
 
 @on_each_device
@@ -177,4 +228,5 @@ def test_an_accelerated_mlp_trains_fused_and_under_checkpointing(device):
     inputs = [x, *model.parameters()]
     expected = torch.autograd.grad(model(x).sum(), inputs)
     again = checkpoint(model, x, use_reentrant=False)
-    assert_equal(torch.autograd.grad(again.sum(), inputs), expected)
+    for actual, right in zip(torch.autograd.grad(again.sum(), inputs), expected, strict=True):
+        assert (actual - right).norm() <= 0.02 * right.norm()

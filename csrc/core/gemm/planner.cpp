@@ -213,15 +213,22 @@ PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device
       device.sm90_obstacle.empty() && !problem.batch_invariant) {
     return {CublasLtPlan{}, "the float32 kernel would be slower, or does not take this call"};
   }
-  // Over this many tokens a copy repays, since cuBLASLt's kernels for odd sizes are so slow.
-  constexpr int kLeastTokensForCopy = 512;
+  // Over this many tokens a copy repays, since cuBLASLt's kernels for odd sizes are so slow. They
+  // are slower yet with the fp32 sums that an epilogue needs.
+  const bool is_plain =
+      !problem.has_bias() && !problem.has_residual() && problem.activation == Activation::kNone;
+  const int least_tokens_for_copy = is_plain ? 256 : 32;
   const bool copies_weight = group.has_transposed_weight() && !sm90::can_read_transposed(group) &&
-                             problem.m < kLeastTokensForCopy && !problem.keeps_slope;
+                             problem.m < least_tokens_for_copy && !problem.keeps_slope;
   const char* why =
       why_always_cublaslt({problem.dtype, copies_weight, problem.batch_invariant}, device);
   if (why == nullptr) why = sm90::obstacle(group, device);
   const auto ranked = why == nullptr ? rank_sm90_plans(group, device) : std::vector<RankedPlan>();
   if (ranked.empty()) {
+    const int segments = sm90::segments_of(problem);
+    require(why != nullptr || device.resident_clusters[segments] > 0,
+            "batch_invariant=True splits this packed layer's K among ", segments,
+            " blocks, but this stream's SMs cannot hold such a cluster");
     if (why == nullptr) why = "no plan of the Hopper kernel fits";
     require(problem.weight_format.is_dense(), "no kernel takes this weight format: ", why);
     require(!is_for_training(group), "slopes and summed layers need the Hopper kernel, but ", why);

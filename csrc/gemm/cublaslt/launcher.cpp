@@ -24,8 +24,18 @@ bool is_one_product(const LinearGroup& group) {
          std::max({problem.m, problem.n, problem.out.stride, problem.residual.stride}) < kMaxExtent;
 }
 
+bool is_wide(const LinearProblem& problem) {
+  return problem.out_dtype == accumulator_dtype(problem.dtype);
+}
+
+// Its best kernels for a few rows and a large weight take no addend.
+bool adds_faster_apart(const LinearProblem& problem) {
+  return is_wide(problem) && problem.has_residual() && problem.m <= 16 &&
+         problem.n * problem.k >= 8 << 20;
+}
+
 bool fits_one_call(const LinearGroup& group) {
-  return is_one_product(group) && can_fuse(group.first());
+  return is_one_product(group) && can_fuse(group.first()) && !adds_faster_apart(group.first());
 }
 
 // Unrounded, and with no epilogue.
@@ -153,8 +163,9 @@ class StagedLauncher final : public GroupLauncher {
 // product, and the epilogue finishes it there.
 class InPlaceLauncher final : public LinearLauncher {
  public:
-  InPlaceLauncher(const LinearProblem& problem, const Matmul& sums, const DeviceDescription& device)
-      : problem_(problem), sums_(sums) {
+  InPlaceLauncher(const LinearProblem& problem, const Matmul& sums, bool sums_have_bias,
+                  const DeviceDescription& device)
+      : problem_(problem), sums_(sums), sums_have_bias_(sums_have_bias) {
     if (problem.has_residual()) staged_.emplace(problem, device);
   }
 
@@ -166,14 +177,17 @@ class InPlaceLauncher final : public LinearLauncher {
     if (staged_ && pointers.residual == pointers.out) {
       return staged_->launch(pointers, workspace, stream);
     }
-    sums_.launch(pointers, workspace, stream);
-    launch_separate_epilogue(problem_, pointers, pointers.out, nullptr, problem_.out.stride,
-                             stream);
+    LinearPointers first{.x = pointers.x, .weight = pointers.weight, .out = pointers.out};
+    LinearPointers rest = pointers;
+    if (sums_have_bias_) first.bias = std::exchange(rest.bias, nullptr);
+    sums_.launch(first, workspace, stream);
+    launch_separate_epilogue(problem_, rest, pointers.out, nullptr, problem_.out.stride, stream);
   }
 
  private:
   LinearProblem problem_;
   Matmul sums_;
+  bool sums_have_bias_;
   std::optional<StagedLauncher> staged_;  // For a residual that the sums would overwrite.
 };
 
@@ -210,9 +224,13 @@ std::unique_ptr<const LinearLauncher> launcher_for_one_output(const LinearGroup&
   require(!plan.algorithm, "cuBLASLt does not accept that algorithm for these operands");
   if (group.first().quantize_x) return make_float8_launcher(group.first(), device);
   const LinearProblem& problem = group.first();
-  if (is_one_product(group) && problem.out_dtype == accumulator_dtype(problem.dtype)) {
-    Matmul sums(sums_of(problem), device, kWorkspaceBytes);
-    if (sums.select({})) return std::make_unique<InPlaceLauncher>(problem, sums, device);
+  if (is_one_product(group) && is_wide(problem)) {
+    // With the bias it is F.linear's own product, for which cuBLASLt may choose a better kernel.
+    LinearProblem biased = sums_of(problem);
+    biased.bias = problem.bias;
+    const bool has_bias = problem.has_bias() && can_fuse(biased);
+    Matmul sums(has_bias ? biased : sums_of(problem), device, kWorkspaceBytes);
+    if (sums.select({})) return std::make_unique<InPlaceLauncher>(problem, sums, has_bias, device);
   }
   return std::make_unique<StagedLauncher>(group, device);
 }

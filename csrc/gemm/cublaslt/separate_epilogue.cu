@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <type_traits>
 
+#include "torch_ops/device/activation.cuh"
 #include "torch_ops/device/element_type.cuh"
 #include "torch_ops/gemm.h"
 #include "torch_ops/runtime/cuda_check.h"
@@ -10,6 +12,38 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRowsAtOnce = 8;
 
+// One thread's elements of a matrix: a few rows of one column.
+struct Strip {
+  std::int64_t first_row;
+  std::int64_t column;
+  int rows;
+
+  // Calls visit(index, element). Nothing happens for a matrix that is not there.
+  template <class Element, class Visit>
+  __device__ __forceinline__ void for_each(Element* matrix, std::int64_t stride,
+                                           Visit visit) const {
+    if (matrix == nullptr) return;
+    Element* element = matrix + first_row * stride + column;
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce; ++i, element += stride) {
+      if (i < rows) visit(i, *element);
+    }
+  }
+};
+
+template <class Sum>
+__device__ __forceinline__ void activate_all(Activation activation, Sum (&values)[kRowsAtOnce]) {
+  const auto apply = [&](auto function) {
+#pragma unroll
+    for (Sum& value : values) value = function(value);
+  };
+  if constexpr (std::is_same_v<Sum, float>) {
+    device::with_activation(activation, apply);
+  } else {
+    apply([&](Sum value) { return activate(activation, value); });
+  }
+}
+
 template <class Sum, class Bias, class Out>
 __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProblem problem,
                                                                      LinearPointers pointers,
@@ -19,27 +53,23 @@ __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProbl
   const std::int64_t column = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (column >= problem.n) return;
   const Sum bias = pointers.bias ? Sum(static_cast<const Bias*>(pointers.bias)[column]) : Sum(0);
-  const Out* residual = static_cast<const Out*>(pointers.residual);
   for (std::int64_t first = (blockIdx.y * blockDim.y + threadIdx.y) * kRowsAtOnce;
        first < problem.m; first += gridDim.y * blockDim.y * kRowsAtOnce) {
-    Sum values[kRowsAtOnce];
-    Sum scales[kRowsAtOnce];
-    Sum addends[kRowsAtOnce];
+    const Strip strip{first, column,
+                      static_cast<int>(min(problem.m - first, std::int64_t{kRowsAtOnce}))};
+    Sum values[kRowsAtOnce] = {};
+    Sum scales[kRowsAtOnce] = {};
+    Out addends[kRowsAtOnce] = {};
+    strip.for_each(sums, sums_stride, [&](int i, Sum sum) { values[i] = sum; });
+    strip.for_each(factors, sums_stride, [&](int i, Sum factor) { scales[i] = factor; });
+    strip.for_each(static_cast<const Out*>(pointers.residual), problem.residual.stride,
+                   [&](int i, Out addend) { addends[i] = addend; });
 #pragma unroll
-    for (int i = 0; i < kRowsAtOnce; ++i) {
-      const std::int64_t row = first + i;
-      const bool inside = row < problem.m;
-      values[i] = (inside && sums ? sums[row * sums_stride + column] : Sum(0)) + bias;
-      scales[i] = inside && factors ? factors[row * sums_stride + column] : Sum(1);
-      addends[i] =
-          inside && residual ? Sum(residual[row * problem.residual.stride + column]) : Sum(0);
-    }
-#pragma unroll
-    for (int i = 0; i < kRowsAtOnce; ++i) {
-      if (first + i >= problem.m) break;
-      static_cast<Out*>(pointers.out)[(first + i) * problem.out.stride + column] =
-          Out(activate(problem.activation, values[i]) * scales[i] + addends[i]);
-    }
+    for (Sum& value : values) value += bias;
+    activate_all(problem.activation, values);
+    strip.for_each(static_cast<Out*>(pointers.out), problem.out.stride, [&](int i, Out& out) {
+      out = Out(values[i] * (factors ? scales[i] : Sum(1)) + Sum(addends[i]));
+    });
   }
 }
 

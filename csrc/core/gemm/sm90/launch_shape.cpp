@@ -244,9 +244,12 @@ int segments_of(const LinearProblem& layer) {
 }
 
 int widest_tile_tokens(const LinearGroup& group) {
+  const bool sums_segments = has_segments(group) && operands_of(group) == Operands::kDense;
   int tokens = 0;
   for (const KernelRow& kernel : kKernels) {
-    if (suits(kernel, group, best_path(group)) || suits(kernel, group, {operands_of(group)})) {
+    if (sums_segments ? suits(kernel, group, kSegmentedWeights)
+                      : suits(kernel, group, best_path(group)) ||
+                            suits(kernel, group, {operands_of(group)})) {
       tokens = std::max(tokens, kernel.budget.max_tokens);
     }
   }

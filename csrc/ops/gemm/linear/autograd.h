@@ -129,6 +129,9 @@ class GatedGradients : public torch::autograd::Function<typename Weight::GatedFu
 
     const auto [gate_grad, up_grad] = [&]() -> std::pair<Tensor, Tensor> {
       const Tensor grad = readable_gradient(kBackward, grads[0]);
+      if (can_use(saved[3]) && activation == Activation::kRelu) {
+        return {at::threshold_backward(grad * saved[3], saved[4], 0), grad * saved[4]};
+      }
       if (can_use(saved[3])) return {grad * saved[3], grad * saved[4]};
       const Tensor gate = gate_weight.sums(x, {});
       const Tensor wide = grad.to(gate.scalar_type());

@@ -41,11 +41,11 @@ Tensor linear_cuda(const LinearCall& call) {
   return filled(call, empty_cuda_result(call));
 }
 
-// cuBLASLt would go in panels, whose last waves leave SMs idle. A wide dtype loses nothing if the
-// gate is stored before it is multiplied.
+// The two sums would leave cuBLASLt too little of the workspace, or go in panels. A wide dtype
+// loses nothing if the gate is stored before it is multiplied.
 bool is_faster_separately(const Launch& gated, const Tensor& out) {
-  constexpr std::size_t kPanelBytes = 12 << 20;
-  return out.element_size() > 2 && out.nbytes() > kPanelBytes &&
+  constexpr std::size_t kMostStagedBytes = 4 << 20;
+  return out.element_size() > 2 && out.nbytes() > kMostStagedBytes &&
          std::holds_alternative<CublasLtPlan>(gated.prepare()->choice.plan);
 }
 

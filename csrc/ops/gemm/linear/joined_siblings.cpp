@@ -15,10 +15,9 @@ namespace torch_ops::ops::linear {
 namespace {
 
 struct Join : torch::autograd::Function<Join> {
-  // The weights get no gradient from here. But as inputs they get none at all until this node has
-  // read them, and an optimiser may step as soon as one arrives.
   static variable_list forward(AutogradContext* context, const Tensor& /*x*/,
-                               at::TensorList weights, const MultiCall* call) {
+                               const MultiCall* call) {
+    const at::TensorList weights = call->weights;
     context->set_materialize_grads(false);
     variable_list stand_ins;
     for (std::size_t i = 0; i < weights.size(); ++i) {
@@ -36,7 +35,7 @@ struct Join : torch::autograd::Function<Join> {
       grads.push_back(factors[i]);
       weights.push_back(factors[i + 1]);
     }
-    variable_list result(1 + factors.size() / 2 + 1);
+    variable_list result(2);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     if (context->needs_input_grad(0) && !grads.empty()) {
       result[0] = summed_input_gradient(grads, weights);
@@ -63,7 +62,8 @@ struct Sibling : torch::autograd::Function<Sibling> {
     const variable_list saved = context->get_saved_variables();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const Tensor& grad = result[0] = readable_gradient(kBackward, grads[0]);
-    result[1] = saved[1];
+    // The Join reads it only after its own gradient has arrived, and hooks may have come since.
+    result[1] = may_change_with_its_gradient(saved[1]) ? saved[1].clone() : saved[1];
     if (context->needs_input_grad(2)) result[2] = weight_gradient(grad, saved[0]);
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(3)) {
       result[3] = as_matrix(grad).sum(0);
@@ -76,7 +76,7 @@ struct Sibling : torch::autograd::Function<Sibling> {
 
 std::vector<Tensor> joined_siblings(const MultiCall& call) {
   call.check();
-  const variable_list joined = Join::apply(call.x, call.weights, &call);
+  const variable_list joined = Join::apply(call.x, &call);
   std::vector<Tensor> stand_ins;
   for (std::size_t i = 0; i < call.weights.size(); ++i) {
     const LinearCall layer = call.layer(i);

@@ -5,11 +5,12 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/core/grad_mode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
-#include <torch/csrc/python_headers.h>
 
 #include <algorithm>
 
+#include "ops/binding/differentiation.h"
 #include "ops/gemm/linear/cuda.h"
 #include "ops/gemm/linear/route.h"
 #include "torch_ops/core/gemm/linear_group.h"
@@ -26,14 +27,10 @@ bool has_training_rows(const Tensor& x) {
   return is_plain(x) && x.dim() > 1 && x.numel() > kMostDecodeRows * x.size(-1);
 }
 
-// Its policy would keep the slopes with the product, where the user means one tensor.
-bool is_in_selective_checkpoint() {
-  for (std::int64_t index = 0; index < Modes::stack_len(); ++index) {
-    const auto& mode = Modes::get_stack_at(index);
-    const std::string_view name = Py_TYPE(mode->ptr(&mode->pyinterpreter()))->tp_name;
-    if (name == "_CachingTorchDispatchMode" || name == "_CachedTorchDispatchMode") return true;
-  }
-  return false;
+// A tracer should see the public operators. A checkpoint's two passes must save the same tensors,
+// and a selective one would keep the slopes with the product.
+bool is_recorded_or_replayed() {
+  return Modes::get_mode(c10::impl::TorchDispatchModeKey::PROXY) || saves_before_computing();
 }
 
 }  // namespace
@@ -49,7 +46,7 @@ void SlopesCall::check() const {
 
 bool keeps_slopes(const Tensor& x, const Tensor& weight, bool batch_invariant) {
   if (!has_training_rows(x) || !is_plain(weight) || weight.dim() != 2 || weight.numel() == 0 ||
-      is_in_selective_checkpoint()) {
+      is_recorded_or_replayed()) {
     return false;
   }
   if (batch_invariant && sm90::invariant_segments(weight.size(0), weight.size(1)) > 1) return false;
@@ -61,16 +58,20 @@ bool keeps_slopes(const Tensor& x, const Tensor& weight, bool batch_invariant) {
   return backend == Backend::kHopper || backend == Backend::kCpu;
 }
 
-// That node is upstream of every sibling, so a backward pass from one of them reaches the others'
-// weights too, with no gradient. Only a leaf without hooks cannot tell.
+bool may_change_with_its_gradient(const Tensor& weight) {
+  if (!weight.is_leaf()) return true;  // Such as a view of FSDP's flat parameter.
+  const auto* meta = torch::autograd::impl::get_autograd_meta(weight);
+  if (meta == nullptr) return false;
+  const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(weight);
+  return !meta->hooks_.empty() || meta->post_acc_grad_hooks_ != nullptr ||
+         (accumulator && !(accumulator->pre_hooks().empty() && accumulator->post_hooks().empty()));
+}
+
 bool joins_input_gradients(const MultiCall& call) {
-  const auto cannot_tell = [](const Tensor& weight) {
-    const auto* meta = torch::autograd::impl::get_autograd_meta(weight);
-    return weight.is_leaf() && (meta == nullptr || meta->hooks_.empty());
-  };
   return call.x.requires_grad() && has_training_rows(call.x) && call.weights.size() > 1 &&
          !call.any_input([](const Tensor& input) { return !is_plain(input); }) &&
-         std::ranges::all_of(call.weights, cannot_tell);
+         !is_recorded_or_replayed() &&
+         std::ranges::none_of(call.weights, may_change_with_its_gradient);
 }
 
 Tensor gradient_matmul(const Tensor& left, const Tensor& right) {

@@ -45,6 +45,9 @@ bool is_plain(const Tensor& tensor);
 // backward pass computes the sums again.
 bool keeps_slopes(const Tensor& x, const Tensor& weight, bool batch_invariant);
 
+// Whether a hook could step or free it as soon as its gradient arrives.
+bool may_change_with_its_gradient(const Tensor& weight);
+
 // Whether x's gradient should come from one node for all the siblings.
 bool joins_input_gradients(const MultiCall& call);
 
