@@ -13,6 +13,7 @@ namespace torch_ops {
 namespace {
 
 constexpr int kMaxTileSide = 256;
+constexpr int kMostDecodeTokens = 128;
 
 constexpr ClusterShape kClusterShapes[] = {
     {1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 1, 2}, {2, 1, 2}, {1, 2, 2}, {1, 1, 3},
@@ -70,7 +71,8 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
         // Narrow tiles serve to fill one wave. So does splitting K, unless invariance asks for it.
         if (waves > 1 && (is_narrow || (cluster.split_k > 1 && !problem.batch_invariant))) return;
         for (const int stage_k : {64, 128, 256, 512}) {
-          if ((waves > 1 || problem.keeps_slope) && stage_k <= 128) {
+          if (((waves > 1 && problem.m > kMostDecodeTokens) || problem.keeps_slope) &&
+              stage_k <= 128) {
             visit(Sm90Plan{features, tokens, stage_k, cluster, false, /*ping_pong=*/true});
           }
           visit(Sm90Plan{features, tokens, stage_k, cluster, /*half_sm=*/false});
@@ -85,26 +87,26 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
 }
 
 // Once the tensor cores are the limit, the two back ends run at the same rate, and what decides is
-// whose tiles fit the problem. cuBLASLt has more shapes, so it gets those that ours fit badly.
-// The thresholds are those that left the fewest losses in sweeps of both back ends.
-bool tiles_fit_badly(const LinearProblem& problem, const DeviceDescription& device,
-                     double estimate_us) {
-  constexpr int kMostMemoryBoundTokens = 232;
-  constexpr double kLargestXInL2Bytes = 40e6;
-  if (problem.m <= kMostMemoryBoundTokens) return false;
-  const auto bytes = [&](std::int64_t rows) {
-    return 2.0 * static_cast<double>(rows) * static_cast<double>(problem.k);
-  };
-  const double tensor_us = bytes(problem.m) * static_cast<double>(problem.n) /
-                           (device.rates.flop_per_sm_us * device.sm_count);
-  const double dram_us =
-      (bytes(problem.n) + (bytes(problem.m) > kLargestXInL2Bytes ? bytes(problem.m) : 0)) /
-      device.rates.dram_bytes_per_us;
-  const double floor_us = std::cbrt(std::pow(tensor_us, 3) + std::pow(dram_us, 3));
-  // A short product wins by its cheaper start, unless storing a large output is much of its work.
-  const bool is_mostly_stores =
-      problem.k <= 2048 && problem.n > 128 && problem.m * problem.n > 2048 * device.sm_count;
-  return estimate_us > std::max(1.16 * floor_us, floor_us + (is_mostly_stores ? 0 : 4));
+// whose tiles fit the problem. cuBLASLt has more shapes, so its time stays near the floor. This is
+// on the cost model's scale, with the factors that left the fewest losses among random calls.
+double cublaslt_estimate_us(const LinearProblem& problem, const DeviceDescription& device) {
+  constexpr double kLaunchUs = 2.3;
+  constexpr double kTensorSlowness = 1.11;
+  constexpr double kDramSlowness = 1.19;
+  constexpr double kTransposedFactor = 0.85;  // The model flatters our transposed tiles.
+  constexpr double kSecondKernelUs = 4.3;
+  constexpr double kActivationUsPerSum = 8e-6;
+  constexpr double kResidualUsPerSum = 1.5e-6;
+  const auto m = static_cast<double>(problem.m);
+  const auto n = static_cast<double>(problem.n);
+  const auto k = static_cast<double>(problem.k);
+  const double tensor_us = 2 * m * n * k / (device.rates.flop_per_sm_us * device.sm_count);
+  const double dram_us = 2 * (n * k + m * k + m * n) / device.rates.dram_bytes_per_us;
+  double us = kLaunchUs + std::cbrt(std::pow(kTensorSlowness * tensor_us, 3) +
+                                    std::pow(kDramSlowness * dram_us, 3));
+  if (problem.weight.transposed) us *= kTransposedFactor;
+  if (problem.activation != Activation::kNone) us += kSecondKernelUs + kActivationUsPerSum * m * n;
+  return problem.has_residual() ? us + kResidualUsPerSum * m * n : us;
 }
 
 bool is_for_training(const LinearGroup& group) {
@@ -127,22 +129,18 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
   if (problem.weight.transposed && problem.x.alignment_bytes < 16) {
     return "the Hopper kernel would have to copy x";
   }
-  // Its kernels for odd sizes are slow, and it needs more kernels for groups and most epilogues.
-  const bool at_its_best = group.layers().size() == 1 && problem.is_aligned() &&
-                           problem.activation == Activation::kNone &&
-                           problem.out_dtype == problem.dtype;
-  // Transposed tiles come in whole MMA tiles, and so fit fewer sizes.
-  constexpr int kMostTransposedTokens = 128;
-  if (at_its_best && problem.weight.transposed && problem.m > kMostTransposedTokens) {
-    return "cuBLASLt is as fast on a transposed weight with this many tokens";
+  // Its kernels for odd sizes are slow, and it needs more kernels for a group.
+  if (group.layers().size() > 1 || !problem.is_aligned() || problem.out_dtype != problem.dtype) {
+    return nullptr;
   }
-  if (at_its_best && tiles_fit_badly(problem, device, best.estimate_us)) {
+  if (problem.m > kMostDecodeTokens && best.estimate_us > cublaslt_estimate_us(problem, device)) {
     const bool copies_x = problem.x.transposed && !problem.weight.transposed;
     return copies_x ? "the Hopper kernel would have to copy the transposed x"
                     : "the Hopper kernel's tiles fit this size badly";
   }
   constexpr int kLongK = 32768;
-  if (at_its_best && problem.k >= kLongK && best.plan.cluster.split_k == kMaxClusterBlocks) {
+  if (problem.activation == Activation::kNone && problem.k >= kLongK &&
+      best.plan.cluster.split_k == kMaxClusterBlocks) {
     return "the Hopper kernel cannot split this K among enough blocks";
   }
   return nullptr;

@@ -175,12 +175,19 @@ class Estimate {
     const double burst = kernel_.weights.is_transposed
                              ? boxes_across_ * cluster_.along_features()
                              : shape_.storage.ring.k_tiles_per_stage * cluster_.along_tokens;
+    const double short_burst =
+        kernel_.weights.is_transposed ? model_.transposed_burst : model_.short_burst;
     const double first_us = model_.dram_us_per_mb *
-                            (1 + (is_packed_ ? 0 : model_.short_burst / (burst * burst))) *
+                            (1 + (is_packed_ ? 0 : short_burst / (burst * burst))) *
                             (all_weight_mb + (all_x_mb > kResidentXMb ? all_x_mb : 0));
     const double again_us =
         model_.reread_us_per_mb * all_weight_mb * (1 - 1.0 / grid_.cluster_tiles.tokens);
-    return (first_us + again_us) / all_blocks_ * dram_slowness_;
+    const double output_mb = 2e-6 * grid_.problem.features * grid_.problem.tokens;
+    const double write_us =
+        is_packed_ || output_mb <= kResidentXMb
+            ? 0
+            : model_.dram_write_us_per_mb * output_mb * (shape_.adds_residual ? 2 : 1);
+    return (first_us + again_us + write_us) / all_blocks_ * dram_slowness_;
   }
 
   [[nodiscard]] double split_k_us() const {
@@ -194,13 +201,21 @@ class Estimate {
   }
 
   [[nodiscard]] double epilogue_us() const {
-    const bool hidden = persistent_ && grid_.tile.features % kMmaFeatures == 0;
-    double us_per_mb = hidden ? model_.hidden_store_us_per_mb : model_.store_us_per_mb;
+    const bool is_ragged = grid_.tile.features % kMmaFeatures != 0;
+    const double mb = tokens_ / cluster_.split_k * 2e-6 * grid_.tile.features;
+    double us_per_mb =
+        persistent_ && !is_ragged ? model_.hidden_store_us_per_mb : model_.store_us_per_mb;
+    if (is_packed_) return mb * us_per_mb;
+    if (budget_.consumers == 1) us_per_mb += model_.one_consumer_store_us_per_mb;
     if (kernel_.is_ping_pong()) us_per_mb = model_.lone_store_us_per_mb;
-    if (!is_packed_ && shape_.activates) us_per_mb += model_.activation_us_per_mb;
+    if (is_ragged) us_per_mb += model_.ragged_store_us_per_mb;
+    if (shape_.activates) us_per_mb += model_.activation_us_per_mb;
     if (kernel_.keeps_slopes()) us_per_mb *= 1 + weights_;
-    if (!is_packed_ && shape_.adds_residual) us_per_mb += model_.residual_us_per_mb;
-    return tokens_ / cluster_.split_k * 2e-6 * grid_.tile.features * us_per_mb;
+    if (!shape_.adds_residual) return mb * us_per_mb;
+    const int passes = kernel_.is_ping_pong()
+                           ? ceil_div(grid_.tile.tokens, shape_.storage.output_buffer.tokens)
+                           : 1;
+    return mb * (us_per_mb + model_.residual_us_per_mb) + passes * model_.residual_pass_us;
   }
 
   // Paid once, before the first wave or after the last.

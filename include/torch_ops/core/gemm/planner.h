@@ -33,7 +33,7 @@ struct LayerKind {
 };
 
 // Why choose_plan never gives such a layer to the Hopper kernel. If null, that kernel gets every
-// group and activation, and the plain product at all sizes but those where cuBLASLt is faster.
+// group, and a single layer at all sizes but those where cuBLASLt is faster.
 // Some things depend on the call: a few rows of float32 may go to their own kernel, and so may an
 // unaligned transposed weight with many. A transposed weight goes to cuBLASLt if x is unaligned.
 const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device);
