@@ -11,54 +11,54 @@ namespace torch_ops::sm90 {
 // price can stand in for effects that have no term: they are not hardware specifications.
 struct CostModel {
   // The units work side by side, so a wave takes a soft maximum of their times: this norm.
-  double norm = 6.46;
-  double tensor_us_per_token = 0.00121;  // For one MMA tile and k-tile.
-  double tensor_floor_tokens = 32.5;     // A narrower instruction is bound by reading its weights.
-  double issue_us_per_box = 0.0545;
-  double issue_us_per_stage = 0.11;
-  double load_latency_us = 0.643;
-  double slot_use = 2.29;  // How long the consumers hold a stage, in times to multiply one.
-  double sm_us_per_mb = 5.87;
-  double tpc_us_per_mb = 3.59;
-  double l2_us_per_mb = 0.103;
-  double dram_us_per_mb = 0.27;
-  double reread_us_per_mb = 0.245;  // Weights that both halves of L2 must hold.
-  double short_burst = 0.018;       // DRAM is slower when a row is read 128 bytes at a time,
-  double transposed_burst = 0.022;  // of a transposed weight too,
-  double sparse_readers = 0.565;    // and when not all SMs are asking.
-  double merged_share = 0.176;      // What is left of reads that a whole GPC makes at once.
-  double merging_streams = 14.5;    // With this many different boxes in demand, few are merged.
+  double norm = 6.5;
+  double tensor_us_per_token = 0.0012;  // For one MMA tile and k-tile.
+  double tensor_floor_tokens = 31.7;    // A narrower instruction is bound by reading its weights.
+  double issue_us_per_box = 0.0542;
+  double issue_us_per_stage = 0.105;
+  double load_latency_us = 0.699;
+  double slot_use = 2;  // How long the consumers hold a stage, in times to multiply one.
+  double sm_us_per_mb = 5.9;
+  double tpc_us_per_mb = 3.37;
+  double l2_us_per_mb = 0.0962;
+  double dram_us_per_mb = 0.269;
+  double reread_us_per_mb = 0.244;   // Weights that both halves of L2 must hold.
+  double short_burst = 0.0193;       // DRAM is slower when a row is read 128 bytes at a time,
+  double transposed_burst = 0.0169;  // of a transposed weight too,
+  double sparse_readers = 0.525;     // and when not all SMs are asking.
+  double merged_share = 0.244;       // What is left of reads that a whole GPC makes at once.
+  double merging_streams = 13.4;     // With this many different boxes in demand, few are merged.
 
   // Work slows the rest even where it is not the bottleneck, not least through the power limit.
-  double drag_us_per_gflop = 0.054;
-  double drag_us_per_l2_mb = 0.0157;
+  double drag_us_per_gflop = 0.0566;
+  double drag_us_per_l2_mb = 0.0168;
 
   // What nothing hides.
-  double launch_us = 1.26;
-  double cluster_us = 0.144;
-  double exclusive_sm_us = 0.993;  // The next kernel cannot start beside this one.
-  double crowding = 0.0813;        // It can, but then its blocks land unevenly,
-  double lone_crowding = 0.222;    // the more so without clusters.
-  double doubling = 1.27;          // Some blocks of this kernel share an SM.
-  double doubling_us = 0.848;
-  double last_stage = 1.11;  // The share of a stage's products left after the last load.
-  double store_us_per_mb = 13;
-  double hidden_store_us_per_mb = 19.4;
-  double ragged_store_us_per_mb = 17;  // A tile's rows end within a line.
-  double one_consumer_store_us_per_mb = 26.3;
-  double dram_write_us_per_mb = 0.17;
-  double activation_us_per_mb = 23.7;  // These two count the output's bytes too.
-  double residual_us_per_mb = 17.1;
-  double lone_store_us_per_mb = 114;  // With ping-pong, where one warpgroup stores the whole tile.
-  double residual_pass_us = 0.651;    // It waits for the residual in each pass.
-  double ping_pong_slowness = 0.975;
+  double launch_us = 1.28;
+  double cluster_us = 0.151;
+  double exclusive_sm_us = 0.916;  // The next kernel cannot start beside this one.
+  double crowding = 0.077;         // It can, but then its blocks land unevenly,
+  double lone_crowding = 0.17;     // the more so without clusters.
+  double doubling = 1.31;          // Some blocks of this kernel share an SM.
+  double doubling_us = 0.802;
+  double last_stage = 1.14;  // The share of a stage's products left after the last load.
+  double store_us_per_mb = 15.2;
+  double hidden_store_us_per_mb = 20.9;
+  double ragged_store_us_per_mb = 15.5;  // A tile's rows end within a line.
+  double one_consumer_store_us_per_mb = 26.2;
+  double dram_write_us_per_mb = 0.161;
+  double activation_us_per_mb = 22.1;  // These two count the output's bytes too.
+  double residual_us_per_mb = 17.6;
+  double lone_store_us_per_mb = 116;  // With ping-pong, where one warpgroup stores the whole tile.
+  double residual_pass_us = 0.733;    // It waits for the residual in each pass.
+  double ping_pong_slowness = 0.968;
   double segments_slowness = 1.05;
-  double transposed_slowness = 0.898;
-  double split_us = 0.0248;
-  double split_us_per_token = 0.0124;
-  double split_us_per_mb = 32.4;
-  double split_barrier_us = 0.0415;
-  double wide_kernel_us = 0.0974;  // Any kernel but the decode one has longer code.
+  double transposed_slowness = 0.906;
+  double split_us = 0.0182;
+  double split_us_per_token = 0.0122;
+  double split_us_per_mb = 32.1;
+  double split_barrier_us = 0.0425;
+  double wide_kernel_us = 0.109;  // Any kernel but the decode one has longer code.
 
   // Packed weights only. A warp's work between its products takes its scheduler's time, which it
   // shares, and its own. These prices are for one strip and k-tile.
