@@ -124,9 +124,9 @@ def test_our_kernels_plan_for_their_partition(counts, index):
     whole = dot(vector, vector)
     with partition:
         assert _C.describe_device(partition.stream.cuda_stream).sm_count == partition.sm_count
-        for m in (1, 33, 130, 1500):
+        for m in (1, 33, 128, 130, 1500):
             x = ternary(m, 2048)
-            assert tuning.explain(x, weight).plan.startswith(("sm90", "cublaslt")[: 1 + (m > 130)])
+            assert tuning.explain(x, weight).plan.startswith(("sm90", "cublaslt")[: 1 + (m > 128)])
             for plan in [None, "cublaslt", *tuning.plans(x, weight)[:25]]:
                 assert_exact(x, weight, plan=plan)
         popular = sparse.CsrMatrix.from_scipy(popular_pattern(), dtype=torch.float32, device="cuda")

@@ -266,8 +266,9 @@ def test_the_chosen_back_end_runs():
         (kernels("even rows", ()), ["::spmv_kernel"]),
         (kernels("wide columns", ()), ["scattered_spmv_kernel"]),
         (kernels("power law", (), backend="native"), ["spmv_kernel", "close_vector_rows"]),
-        (kernels("even rows", (8,)), ["spmm_kernel<float, 4>"]),
-        (kernels("even rows", (7,)), ["spmm_kernel<float, 1>"]),
+        (kernels("even rows", (8,)), ["spmm_kernel<float, 4, 1>"]),
+        (kernels("even rows", (7,)), ["spmm_kernel<float, 1, 2>"]),
+        (kernels("even rows", (47,)), ["spmm_kernel<float, 1, 3>"]),
         (kernels("even rows", (), repeats=True, backend="cusparse"), ["spmv_kernel"]),
     ]:
         assert all(part in name for name, part in zip(names, expected, strict=True))

@@ -91,12 +91,15 @@ class Estimate {
             ? 0
             : (fills_ * model_.load_latency_us + model_.slot_use * compute_us()) / stages;
     const double idle_share = std::max(0.0, 1 - blocks / sm_count_);
+    const double sparse_readers =
+        model_.sparse_readers +
+        (kernel_.weights.is_transposed && !shares_sm_ ? model_.transposed_readers : 0);
     const double mainloop_us =
         soft_max(model_.norm, {consumers_us(load), issue_us(), latency_us, load * copier_us,
                                load * (weight_mb_ + x_mb_) * model_.sm_us_per_mb,
                                tpc_load * issued_mb * model_.tpc_us_per_mb,
                                blocks * l2_mb_ * model_.l2_us_per_mb,
-                               blocks * dram_us() * (1 + model_.sparse_readers * idle_share)});
+                               blocks * dram_us() * (1 + sparse_readers * idle_share)});
     if (kernel_.is_ping_pong()) {
       // Each team has two tiles' time for its products and its epilogue.
       return model_.ping_pong_slowness *

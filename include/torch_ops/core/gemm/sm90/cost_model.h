@@ -26,6 +26,7 @@ struct CostModel {
   double short_burst = 0.0193;       // DRAM is slower when a row is read 128 bytes at a time,
   double transposed_burst = 0.0169;  // of a transposed weight too,
   double sparse_readers = 0.525;     // and when not all SMs are asking.
+  double transposed_readers = 0.2;   // Such tiles leave more idle, unless the next kernel moves in.
   double merged_share = 0.244;       // What is left of reads that a whole GPC makes at once.
   double merging_streams = 13.4;     // With this many different boxes in demand, few are merged.
 
