@@ -147,7 +147,7 @@ def check(
 def racer(
     case: Case, operands: Operands
 ) -> Callable[[Mapping[str, Product], int], dict[str, float]]:
-    """A function that races products for some rounds, each in a chain over copies of the weights."""
+    """A function that races products, each in a chain over copies of the weights."""
     count = max(2, min(32, round(500 / _timing.floor_us(case.m, sum(case.widths), case.k))))
     layers = [[each.clone() for each in operands.weights] for _ in range(count)]
     flush = _timing.l2_flusher()  # These few copies of a small weight would stay in L2.

@@ -1,7 +1,7 @@
 """The tuning cache: JSON files for each kind of GPU. docs/tuning.md describes the format.
 
 Packed weights and shared launches have files of their own, under names that the first release does
-not look for. It would use such an entry's plan for a plain layer, or drop its fields when it writes.
+not look for. It would use such an entry's plan for a plain layer, or drop its fields.
 """
 
 import bisect

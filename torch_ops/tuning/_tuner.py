@@ -50,7 +50,7 @@ def tune(
 
     Args:
         model_or_shapes: A model, whose linear layers count, dense or packed, or ``(N, K)`` pairs.
-            An accelerated model's shared launches count too. A tuple as N stands for ``linear_multi``.
+            So do an accelerated model's shared launches. A tuple as N is for ``linear_multi``.
         dtype: What the layers will run in, or its name, such as ``"bfloat16"`` or ``"bf16"``. The
             default is a model's own, or bfloat16 for pairs.
         batch_sizes: Tune only the ranges of M that hold these. The default is all up to 8192.
