@@ -69,7 +69,8 @@ def packed(layers: list[Layer], **packing: Any) -> list[Layer]:  # noqa: ANN401
 
 
 def _layer_of_shape(shape: Any, dtype: torch.dtype, gated: bool) -> Layer:  # noqa: ANN401
-    n, k = shape if isinstance(shape, Sized) and len(shape) == 2 else (None, None)  # type: ignore[misc]
+    pair: Any = shape if isinstance(shape, Sized) and len(shape) == 2 else (None, None)
+    n, k = pair
     widths: list[Any] = [*n] if isinstance(n, tuple | list) else [n]
     if not (widths and all(map(is_size, [*widths, k]))):
         raise ValueError(
@@ -80,7 +81,7 @@ def _layer_of_shape(shape: Any, dtype: torch.dtype, gated: bool) -> Layer:  # no
         most = "one N for a gated layer" if gated else f"at most {_C.MAX_LAYERS} siblings"
         raise ValueError(f"tune: expected {most}, got {reprlib.repr(shape)}")
     first, *siblings = map(int, widths)
-    return Layer(first, int(k), dtype, None, gated, tuple(siblings))  # type: ignore[arg-type]
+    return Layer(first, int(k), dtype, None, gated, tuple(siblings))
 
 
 def _launches_of(module: Module, dtype: torch.dtype | None) -> Iterator[Layer]:

@@ -5,6 +5,7 @@ import itertools
 import reprlib
 import warnings
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -146,7 +147,7 @@ def _wrong_plan(stopwatch: PlanStopwatch, entry: Entry) -> str | None:
 
 
 def _entry_for(layer: Layer, low: int, high: int) -> Entry:
-    fields = layer._asdict() | {"dtype": name_of(layer.dtype)}
+    fields: dict[str, Any] = layer._asdict() | {"dtype": name_of(layer.dtype)}
     return Entry(m_min=low, m_max=high, plan=None, **fields)
 
 

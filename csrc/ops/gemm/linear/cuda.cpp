@@ -112,7 +112,7 @@ Tensor try_summed_cuda(at::TensorList grads, at::TensorList weights) {
     return use(term);
   };
   return with_term(0, [&](const LinearCall& first) {
-    const Tensor out = empty_cuda_result(first);
+    Tensor out = empty_cuda_result(first);
     Launch launch(first);
     for (std::size_t i = 0; i < grads.size(); ++i) {
       with_term(i, [&](const LinearCall& term) { launch.add_term(term, out); });
