@@ -161,6 +161,7 @@ def racer(
 
 
 def measure(case: Case, rounds: int) -> dict[str, float]:
+    torch.cuda.empty_cache()  # Earlier graphs left their pools, and a capture cannot free them.
     operands = random_operands(case)
     check(case, *operands)
     race = racer(case, operands)
