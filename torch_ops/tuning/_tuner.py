@@ -102,6 +102,7 @@ def tune(
             winners = []
             for low, high in ranges:
                 winners.append(_exact_winner(stopwatch, low, high))
+                torch.cuda.empty_cache()  # The graphs' pools, which the next capture cannot free.
                 bar.update()
             # Layer by layer, so an interrupted run keeps what it has finished.
             _cache.store(Gpu(device.name, device.sm_count), winners)
