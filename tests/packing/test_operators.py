@@ -5,9 +5,22 @@ import itertools
 
 import pytest
 import torch
-from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
 
+from tests.packing.native import (
+    FLOATS,
+    FP8,
+    HOPPER_PLAN,
+    INT4,
+    INT8,
+    LOSSLESS,
+    MXFP4,
+    exact,
+    explain,
+    operands,
+    ops,
+    quantized,
+    with_field,
+)
 from tests.support.oracle import (
     ACTIVATIONS,
     assert_equal,
@@ -24,29 +37,10 @@ from tests.support.packed import (
     FEW,
     LOSSY,
     VARIANTS,
-    exact_weight,
     in_12_bits,
     value_of,
 )
 from torch_ops import PackedWeight, _ops, linear, pack
-
-ops = torch.ops.torch_ops
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-INT4, INT8, FP8, MXFP4, LOSSLESS = (
-    BY_NAME[name] for name in ("int4-64-zeros", "int8-row", "fp8-block", "mxfp4", "lossless")
-)
-HOPPER_PLAN = "sm90_64x16x128_cluster1x1_split1_full"
-
-
-def operands(weight):
-    return weight._data, [*weight._layout]
-
-
-def exact(variant, n, k, device, dtype=torch.bfloat16):
-    """The operators' weight and format, and the value in float64."""
-    made_for = dtype if variant.takes(dtype) else torch.bfloat16
-    weight, value = exact_weight(variant, n, k, dtype=made_for, device=device)
-    return *operands(weight), value
 
 
 def from_codes(format, codes, scales, dtype, device):
@@ -61,11 +55,6 @@ def narrowed(value, dtype):
     nearest = value.float()
     toward_zero = nearest.view(torch.int32) - (nearest.abs() > value.abs()).int()
     return (toward_zero | (nearest != value).int()).view(torch.float32).to(dtype)
-
-
-def explain(x, weight, format, batch_invariant=False, plan=None, quantize_x=False):
-    options = (None, None, None, None, batch_invariant, plan, quantize_x)
-    return _ops.explain_packed(x, weight, format, *options)
 
 
 @pytest.fixture(
@@ -272,13 +261,6 @@ def test_a_lossless_weight_beyond_float16s_range(device):
     assert_equal(result, value.t().float())
 
 
-def quantized(x, block=128):
-    blocks = x.detach().float().cpu().unflatten(-1, (-1, min(block, x.shape[-1])))
-    scales = (blocks.abs().amax(-1, keepdim=True) / 448).clamp(min=2**-126)
-    codes = (blocks * (1 / scales)).to(torch.float8_e4m3fn)
-    return (codes.double() * scales).flatten(-2).to(x.device)
-
-
 @pytest.mark.parametrize(("variant", "block"), [("fp8-row", 256), ("fp8-block", 128)])
 def test_quantize_x_multiplies_by_the_rounded_rows_or_blocks(device, dtype, variant, block):
     weight, format, value = exact(BY_NAME[variant], 24, 256, device, dtype)
@@ -367,108 +349,6 @@ def test_long_rows_go_in_slices_of_less_than_a_strip(device):
     assert_equal(result, gated_in_float64(x, gate_value, up_value, None))
 
 
-def layers_of(kind, device, dtype=torch.float64, activation="silu"):
-    """A function of dense tensors by our operator, the same in float64, and its arguments."""
-    first, first_format, first_value = exact(INT4, 6, 70, device, dtype)
-    second, second_format, second_value = exact(FP8, 6, 70, device, dtype)
-    weights, formats = [first, second], first_format + second_format
-    x, bias, residual = (
-        (ternary(*shape, dtype=dtype, device=device) / 16).requires_grad_()
-        for shape in [(2, 3, 70), (6,), (2, 3, 6)]
-    )
-    return {
-        "linear": (
-            lambda x, b, r: ops.packed_linear(x, first, first_format, b, activation, r),
-            lambda x, b, r: in_float64(x, first_value, b, activation, r),
-            (x, bias, residual),
-        ),
-        "gated": (
-            lambda x: ops.packed_gated_linear(x, *weights, formats, activation),
-            lambda x: gated_in_float64(x, first_value, second_value, activation),
-            (x,),
-        ),
-        "multi": (
-            lambda x, b: torch.cat(ops.packed_linear_multi(x, weights, formats, [None, b])),
-            lambda x, b: torch.cat([in_float64(x, first_value), in_float64(x, second_value, b)]),
-            (x, bias),
-        ),
-    }[kind]
-
-
-KINDS = pytest.mark.parametrize("kind", ["linear", "gated", "multi"])
-
-
-@KINDS
-@pytest.mark.filterwarnings("ignore:.*jit.script", "ignore:There is a performance drop")
-def test_derivatives_of_every_order_and_mode(device, kind):
-    ours, oracle, inputs = layers_of(kind, device)
-    assert torch.autograd.gradcheck(ours, inputs, fast_mode=True, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(ours, inputs, fast_mode=True, check_fwd_over_rev=True)
-    torch.testing.assert_close(*(torch.func.jacrev(each)(*inputs) for each in (ours, oracle)))
-
-
-@KINDS
-def test_16_bit_gradients_with_and_without_a_checkpoint(device, dtype, kind):
-    ours, oracle, inputs = layers_of(kind, device, dtype, "relu")
-    expected = torch.autograd.grad(oracle(*inputs).sum(), inputs)
-    plain = torch.autograd.grad(ours(*inputs).sum(), inputs)
-    torch.testing.assert_close(plain, expected, rtol=2**-6, atol=8 if kind == "gated" else 0)
-    assert_equal(
-        torch.autograd.grad(checkpoint(ours, *inputs, use_reentrant=False).sum(), inputs), plain
-    )
-
-
-def test_the_backward_pass_keeps_only_the_bytes():
-    weight, format, _ = exact(INT4, 8, 64, "cpu")
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        ops.packed_linear(ternary(2, 64, device="cpu").requires_grad_(), weight, format)
-    assert [each.data_ptr() for each in saved] == [weight.data_ptr()]
-
-
-@pytest.mark.filterwarnings("ignore:.*jit.script")
-def test_forward_mode_goes_straight_through_quantize_x():
-    weight, format, value = exact(FP8, 8, 64, "cpu")
-    x, tangent = torch.randn(2, 3, 64)
-    with forward_ad.dual_level():
-        dual = ops.packed_linear(forward_ad.make_dual(x, tangent), weight, format, quantize_x=True)
-        expected = [in_float64(each, value).float() for each in (quantized(x), tangent)]
-        torch.testing.assert_close([*forward_ad.unpack_dual(dual)], expected, rtol=0, atol=1e-3)
-
-
-def test_autocast_casts_all_but_the_bytes_and_out(device, dtype):
-    weight, format, value = exact(INT4, 8, 64, device)
-    x, bias, residual = (
-        ternary(*shape, dtype=torch.float32, device=device) for shape in [(3, 64), (8,), (3, 8)]
-    )
-    expected, out = rounded_once(x, value, bias), nan_like(residual)
-    with torch.autocast(device, dtype):
-        assert_equal(ops.packed_linear(x, weight, format, bias), expected.to(dtype))
-        assert_equal(
-            ops.packed_linear(x, weight, format, bias, None, residual), expected + residual
-        )
-        assert_equal(ops.packed_linear_multi(x, [weight], format, [bias]), [expected.to(dtype)])
-        assert ops.packed_gated_linear(x, weight, weight, format * 2).dtype == dtype
-        ops.packed_linear_out(out, x * (1 + 2**-12), weight, format)
-    torch.testing.assert_close(out, rounded_once(x * (1 + 2**-12), value), rtol=1e-5, atol=1e-4)
-
-
-def test_opcheck(device):
-    weight, format, _ = exact(LOSSLESS, 8, 64, device)
-    x, bias, grad = (
-        ternary(*shape, device=device).requires_grad_() for shape in [(3, 64), (8,), (3, 8)]
-    )
-    for op, *arguments in [
-        (ops.packed_linear, x, weight, format, bias, "relu", grad),
-        (ops.packed_linear_out, nan_like(grad).zero_(), x.detach(), weight, format),
-        (ops.packed_gated_linear, x, weight, weight, format * 2, "relu"),
-        (ops.packed_linear_multi, x, [weight, weight], format * 2, [bias, None]),
-        (ops._packed_transposed_product, grad, weight, format),
-        (ops.unpack, weight, format, torch.float16),
-    ]:
-        torch.library.opcheck(op.default, tuple(arguments))
-
-
 def test_fast_paths_and_the_forms_without_a_dtype(device):
     weight, format, value = exact(INT4, 8, 64, device)
     x = ternary(3, 64, device=device)
@@ -481,99 +361,6 @@ def test_fast_paths_and_the_forms_without_a_dtype(device):
     assert_equal(out, expected)
     assert_equal(_ops.try_unpack(weight, format, torch.float16), value.half())
     assert_equal(ops._unpack_named(weight, format, "float16"), value.half())
-
-
-def with_field(index, number):
-    return lambda format: [*format[:index], number, *format[index + 1 :]]
-
-
-BAD_ARGUMENTS = [
-    (
-        "format",
-        lambda format: format[:-1],
-        "a format of 8 ints for each weight, so 8 in all, got 7",
-    ),
-    ("format", with_field(0, 2), "weight in layout version 1, got version 2"),
-    ("format", with_field(1, -1), r"a known format for weight, .* got \[1, -1, 64,"),
-    ("format", with_field(1, 2**62), "a known format for weight, with N and K below"),
-    ("format", with_field(3, 0), "a known format"),
-    ("format", with_field(3, 256 + 4), "a known format"),
-    ("format", with_field(4, 1), "a known format"),
-    ("format", with_field(6, 48), "a known format"),
-    ("format", with_field(7, 4), "a known format"),
-    ("format", with_field(1, 17), "weight to have 1408 bytes for its format .* got 832"),
-    ("weight", lambda weight: weight[:-1], "weight to have 832 bytes for its format .* got 831"),
-    ("weight", lambda weight: weight.char(), "weight to be a vector of uint8, got int8"),
-    ("weight", lambda weight: weight[None], r"a vector of uint8, got uint8 of shape \[1, 832\]"),
-    ("x", lambda x: x[:, :63], "x has 63 columns but weight has 64"),
-    ("x", lambda x: x.int(), "x to be float16, bfloat16, float32 or float64, got int32"),
-    ("bias", lambda bias: bias[:7], r"bias of shape \[8\], got \[7\]"),
-    ("bias", lambda bias: bias.float(), "bias to have x's dtype bfloat16, got float32"),
-    ("activation", lambda _: "tanh", "activation to be None, .* got 'tanh'"),
-    ("out_dtype", lambda _: torch.float16, "out_dtype to be bfloat16 or float32, got float16"),
-    ("plan", lambda _: "fastest", "fastest"),
-    ("quantize_x", lambda _: True, "quantize_x=True needs FP8 weights, but weight has another"),
-]
-
-
-@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_bad_arguments_are_named_and_nothing_is_written(device):
-    weight, format, _ = exact(INT4, 8, 64, "cpu")
-    x, bias, out = (
-        torch.ones(shape, dtype=torch.bfloat16, device=device) for shape in [(3, 64), 8, (3, 8)]
-    )
-    good = {"x": x, "weight": weight.to(device), "format": format, "bias": bias}
-    for name, spoil, message in BAD_ARGUMENTS:
-        for call in (ops.packed_linear, functools.partial(ops.packed_linear_out, out)):
-            with pytest.raises(RuntimeError, match=f"^packed_linear: .*{message}"):
-                call(**good | {name: spoil(good.get(name))})
-    assert out.is_meta or out.eq(1).all()
-
-
-def test_the_other_operators_name_their_bad_arguments():
-    weight, format, _ = exact(LOSSLESS, 8, 64, "cpu")
-    taller, taller_format, _ = exact(INT4, 9, 64, "cpu")
-    x = torch.ones(3, 64)
-    for op, *arguments, message in [
-        ("packed_linear", x, weight.to("meta"), format, "weight on x's device cpu, got meta"),
-        ("packed_linear", x, weight[:1555], format, "weight to have at least 1556 bytes"),
-        ("packed_gated_linear", x, weight, weight, format, "a format .* so 16 in all, got 8"),
-        (
-            "packed_gated_linear",
-            x,
-            weight,
-            taller,
-            format + taller_format,
-            "up_weight .* 8 rows, got 9",
-        ),
-        (
-            "packed_linear_multi",
-            x,
-            [weight, taller],
-            format * 2,
-            [],
-            r"weights\[1\] to have at least",
-        ),
-        (
-            "packed_linear_multi",
-            x,
-            [weight],
-            format,
-            [None] * 2,
-            "a bias or None for each of the 1",
-        ),
-        (
-            "_packed_transposed_product",
-            x,
-            weight,
-            format,
-            r"grad of shape \[..., 8\], got \[3, 64\]",
-        ),
-        ("unpack", weight, format, torch.int8, "dtype to be float16, .* got int8"),
-        ("unpack", weight, [], torch.float16, "a format of 8 ints"),
-    ]:
-        with pytest.raises(RuntimeError, match=f"^{op}: expected {message}"):
-            getattr(ops, op)(*arguments)
 
 
 def test_the_cpu_has_one_plan_and_says_that_it_is_no_faster():
