@@ -203,6 +203,10 @@ const char* fit(const LinearGroup& group, const DeviceDescription& device, const
   shape.format = problem.weight_format;
   shape.activates = problem.activation != Activation::kNone;
   shape.adds_residual = problem.has_residual();
+  shape.has_aligned_outputs = std::ranges::all_of(group.outputs(), [](const LinearProblem& layer) {
+    return layer.n % 8 == 0 && layer.out.has_aligned_rows() &&
+           (!layer.has_residual() || layer.residual.has_aligned_rows());
+  });
   const std::int64_t k_tiles = ceil_div(problem.k, k_tile_depth(path.operands));
   shape.feature_bytes = static_cast<double>(weight.rows_offset()) /
                         static_cast<double>(weight.strips() * packed::kStripRows * k_tiles);

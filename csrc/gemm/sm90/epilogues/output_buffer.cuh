@@ -39,10 +39,7 @@ void describe_outputs(const Launch& launch, OutputParams<kOutputs>& params,
                       OutputMaps<kOutputs>& maps) {
   const TileGrid& grid = launch.shape.grid;
   const std::span<const LinearProblem> outputs = launch.group.outputs();
-  params.is_aligned = std::all_of(outputs.begin(), outputs.end(), [](const LinearProblem& layer) {
-    return layer.n % 8 == 0 && layer.out.has_aligned_rows() &&
-           (!layer.has_residual() || layer.residual.has_aligned_rows());
-  });
+  params.is_aligned = launch.shape.has_aligned_outputs;
   // TMA stores pay when there is a next tile to get on with. Their box is a whole MMA tile wide.
   params.uses_tma = params.is_aligned && outputs[0].out_dtype == outputs[0].dtype &&
                     grid.cluster_tile_count() > launch.shape.clusters &&
@@ -68,6 +65,8 @@ template <class Config, int kOutputs>
 class OutputBuffer {
   using Element = typename Config::Element;
   using Accumulators = typename Config::Accumulators;
+  // Of an unaligned matrix, in flight from each thread. Ping-pong has few registers to spare.
+  static constexpr int kBatchElements = Config::kIsPingPong ? 4 : 8;
 
  public:
   // Stores a tile to the output of its layer. fill(buffer) calls one of the fill functions.
@@ -104,8 +103,9 @@ class OutputBuffer {
           residual, [](SharedAddress to, auto* from) { copy_async<16>(to, from); });
       wait_for_async_copies();
     } else {
-      for_each_piece<Element, const Element>(
-          residual, [](SharedAddress to, auto* from) { shared_at<Element>(to) = *from; });
+      copy_elements<const Element>(
+          residual, [](SharedAddress /*to*/, auto* from) { return *from; },
+          [](SharedAddress to, auto* /*from*/, Element value) { shared_at<Element>(to) = value; });
     }
     sync_consumer(team_ + consumer());
     fill_pairs</*kAddsResidual=*/true>([&](int mma, int index) { return sums[mma][index]; });
@@ -147,8 +147,9 @@ class OutputBuffer {
         *reinterpret_cast<uint4*>(to) = shared_at<uint4>(from);
       });
     } else {
-      for_each_piece<Element, Element>(
-          out, [](SharedAddress from, auto* to) { *to = shared_at<Element>(from); });
+      copy_elements<Element>(
+          out, [](SharedAddress from, auto* /*to*/) { return shared_at<Element>(from); },
+          [](SharedAddress /*from*/, auto* to, Element value) { *to = value; });
     }
   }
 
@@ -201,8 +202,30 @@ class OutputBuffer {
   // Calls visit(address in the buffer, pointer into `matrix`), with adjacent threads side by side.
   template <class Piece, class Value, class Data, class Visit>
   __device__ __forceinline__ void for_each_piece(GlobalMatrix<Data> matrix, Visit visit) const {
+    for_each_batch<Piece, Value>(matrix, [&](auto for_each_in_batch) {
+      for_each_in_batch([&](int /*index*/, SharedAddress at, Value* global) { visit(at, global); });
+    });
+  }
+
+  // A batch's reads all come before its writes. The compiler cannot tell that the two never
+  // overlap, and would wait for each element in turn.
+  template <class Value, class Data>
+  __device__ __forceinline__ void copy_elements(GlobalMatrix<Data> matrix, auto read,
+                                                auto write) const {
+    for_each_batch<Element, Value>(matrix, [&](auto for_each_in_batch) {
+      Element values[kBatchElements] = {};
+      for_each_in_batch(
+          [&](int i, SharedAddress at, Value* global) { values[i] = read(at, global); });
+      for_each_in_batch(
+          [&](int i, SharedAddress at, Value* global) { write(at, global, values[i]); });
+    });
+  }
+
+  template <class Piece, class Value, class Data, class Visit>
+  __device__ __forceinline__ void for_each_batch(GlobalMatrix<Data> matrix, Visit visit) const {
     constexpr int kFeatures = sizeof(Piece) / sizeof(Element);
     constexpr int kTokensAtOnce = kWarpgroupThreads * kFeatures / kMmaFeatures;
+    constexpr int kBatch = kFeatures == 1 ? kBatchElements : 1;
     const int own_feature = consumer_thread() * kFeatures % kMmaFeatures;
     const int own_token = consumer_thread() * kFeatures / kMmaFeatures;
 #pragma unroll 1
@@ -215,12 +238,19 @@ class OutputBuffer {
 #pragma unroll(kFeatures == 1 ? 1 : 2)
       for (int first = 0; first < mma_tile.tokens; first += kPairTokens) {
 #pragma unroll
-        for (int step = 0; step < kPairTokens; step += kTokensAtOnce) {
-          const int token = own_token + step;
-          const int offset =
-              swizzled_offset(token, own_feature / 8) + own_feature % 8 * sizeof(Element);
-          if (first + token < tokens) visit(row(mma, first).address + offset, global);
-          global += kTokensAtOnce * matrix.stride;
+        for (int batch = 0; batch < kPairTokens; batch += kBatch * kTokensAtOnce) {
+          visit([&](auto visit_piece) {
+            Value* piece = global;
+#pragma unroll
+            for (int i = 0; i < kBatch; ++i) {
+              const int token = own_token + batch + i * kTokensAtOnce;
+              const int offset =
+                  swizzled_offset(token, own_feature / 8) + own_feature % 8 * sizeof(Element);
+              if (first + token < tokens) visit_piece(i, row(mma, first).address + offset, piece);
+              piece += kTokensAtOnce * matrix.stride;
+            }
+          });
+          global += kBatch * kTokensAtOnce * matrix.stride;
         }
       }
     }

@@ -32,6 +32,7 @@ struct LaunchShape {
   // What the epilogue does beside storing.
   bool activates = false;
   bool adds_residual = false;
+  bool has_aligned_outputs = true;  // They and a residual can move 16 bytes at a time.
 };
 
 Operands operands_of(const LinearGroup& group);
