@@ -19,7 +19,7 @@ from torch_ops.tuning._weight_format import WeightFormat
 Vector = NDArray[np.float64]
 
 HEADERS = Path(__file__).resolve().parent.parent / "include/torch_ops/core/gemm/sm90"
-PRICE = re.compile(r"(  (?:double |\.)(\w+) = )([^;,]+)")
+PRICE = re.compile(r"(  (?:double |\.)(\w+) =\s+)([^;,]+)")
 # Where each set of prices is defined.
 DEFINITIONS = {
     "dense": ("cost_model.h", "struct CostModel"),

@@ -322,3 +322,16 @@ print(torch_ops.tuning.explain(ternary(1, 512), ternary(256, 512)))
     result = run_python("-W", "always", "-c", script)
     assert result.stderr.count("the tuning cache is for another GPU") == 1
     assert "tuning cache" not in result.stdout
+
+
+@pytest.mark.gpu
+def test_the_graphs_of_one_range_are_freed_before_the_next(monkeypatch):
+    reserved, winner = [], _tuner._exact_winner
+
+    def recording(*arguments):
+        reserved.append(torch.cuda.memory_reserved())
+        return winner(*arguments)
+
+    monkeypatch.setattr(_tuner, "_exact_winner", recording)
+    tuning.tune([(8192, 64)], batch_sizes=[100, 110, 120, 130, 140], progress=False)
+    assert max(reserved[2:]) - reserved[1] < 32 << 20, reserved

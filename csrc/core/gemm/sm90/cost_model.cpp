@@ -73,6 +73,7 @@ class Estimate {
   [[nodiscard]] double crowding() const {
     if (cluster_.blocks() == 1) return model_.lone_crowding;
     return model_.crowding + (cluster_.blocks() % 2 == 1 ? model_.odd_crowding : 0) +
+           (cluster_.along_tokens > 1 ? model_.token_pair_crowding : 0) +
            (one_wave_ ? 0 : model_.wave_crowding);
   }
 
@@ -102,10 +103,11 @@ class Estimate {
                                blocks * dram_us() * (1 + sparse_readers * idle_share)});
     if (kernel_.is_ping_pong()) {
       // Each team has two tiles' time for its products and its epilogue.
-      return model_.ping_pong_slowness *
+      return (model_.ping_pong_slowness + model_.ping_pong_drag * std::log2(k_tiles_)) *
              soft_max(2 * model_.norm, {mainloop_us, (mainloop_us + epilogue_us()) / 2});
     }
-    return mainloop_us + split_k_us() + epilogue_us() + (doubled ? model_.doubling_us : 0);
+    return model_.tile_us + mainloop_us + split_k_us() + epilogue_us() +
+           (doubled ? model_.doubling_us : 0);
   }
 
   // With `load` blocks on the SM.
@@ -210,9 +212,14 @@ class Estimate {
         persistent_ && !is_ragged ? model_.hidden_store_us_per_mb : model_.store_us_per_mb;
     if (is_packed_) return mb * us_per_mb;
     if (budget_.consumers == 1) us_per_mb += model_.one_consumer_store_us_per_mb;
+    if (kernel_.max_features() == 4 * kMmaFeatures) us_per_mb += model_.two_tile_store_us_per_mb;
     if (kernel_.is_ping_pong()) us_per_mb = model_.lone_store_us_per_mb;
     if (is_ragged) us_per_mb += model_.ragged_store_us_per_mb;
     if (shape_.activates) us_per_mb += model_.activation_us_per_mb;
+    if (!shape_.has_aligned_outputs) {
+      const double residual = shape_.adds_residual ? model_.unaligned_residual_us_per_mb : 0;
+      us_per_mb += (model_.unaligned_store_us_per_mb + residual) / budget_.consumers;
+    }
     if (kernel_.keeps_slopes()) us_per_mb *= 1 + weights_;
     if (!shape_.adds_residual) return mb * us_per_mb;
     const int passes = kernel_.is_ping_pong()

@@ -11,55 +11,61 @@ namespace torch_ops::sm90 {
 // price can stand in for effects that have no term: they are not hardware specifications.
 struct CostModel {
   // The units work side by side, so a wave takes a soft maximum of their times: this norm.
-  double norm = 6.5;
-  double tensor_us_per_token = 0.0012;  // For one MMA tile and k-tile.
-  double tensor_floor_tokens = 31.7;    // A narrower instruction is bound by reading its weights.
-  double issue_us_per_box = 0.0542;
-  double issue_us_per_stage = 0.105;
-  double load_latency_us = 0.699;
-  double slot_use = 2;  // How long the consumers hold a stage, in times to multiply one.
-  double sm_us_per_mb = 5.9;
-  double tpc_us_per_mb = 3.37;
-  double l2_us_per_mb = 0.0962;
-  double dram_us_per_mb = 0.269;
-  double reread_us_per_mb = 0.244;   // Weights that both halves of L2 must hold.
-  double short_burst = 0.0193;       // DRAM is slower when a row is read 128 bytes at a time,
-  double transposed_burst = 0.0169;  // of a transposed weight too,
-  double sparse_readers = 0.525;     // and when not all SMs are asking.
-  double transposed_readers = 0.2;   // Such tiles leave more idle, unless the next kernel moves in.
-  double merged_share = 0.244;       // What is left of reads that a whole GPC makes at once.
-  double merging_streams = 13.4;     // With this many different boxes in demand, few are merged.
+  double norm = 5.3;
+  double tensor_us_per_token = 0.00126;  // For one MMA tile and k-tile.
+  double tensor_floor_tokens = 34.1;     // A narrower instruction is bound by reading its weights.
+  double issue_us_per_box = 0.0569;
+  double issue_us_per_stage = 0.121;
+  double load_latency_us = 0.578;
+  double slot_use = 2.57;  // How long the consumers hold a stage, in times to multiply one.
+  double sm_us_per_mb = 4.64;
+  double tpc_us_per_mb = 3.81;
+  double l2_us_per_mb = 0.151;
+  double dram_us_per_mb = 0.293;
+  double reread_us_per_mb = 0.188;     // Weights that both halves of L2 must hold.
+  double short_burst = 0.061;          // DRAM is slower when a row is read 128 bytes at a time,
+  double transposed_burst = 0.00963;   // of a transposed weight too,
+  double sparse_readers = 0.301;       // and when not all SMs are asking.
+  double transposed_readers = 0.0804;  // Such tiles leave more idle, if they take a whole SM.
+  double merged_share = 0.194;         // What is left of reads that a whole GPC makes at once.
+  double merging_streams = 13.5;       // With this many different boxes in demand, few are merged.
 
   // Work slows the rest even where it is not the bottleneck, not least through the power limit.
-  double drag_us_per_gflop = 0.0566;
-  double drag_us_per_l2_mb = 0.0168;
+  double drag_us_per_gflop = 0.046;
+  double drag_us_per_l2_mb = 0.00057;
 
   // What nothing hides.
-  double launch_us = 1.28;
-  double cluster_us = 0.151;
-  double exclusive_sm_us = 0.916;  // The next kernel cannot start beside this one.
-  double crowding = 0.077;         // It can, but then its blocks land unevenly,
-  double lone_crowding = 0.17;     // the more so without clusters.
-  double doubling = 1.31;          // Some blocks of this kernel share an SM.
-  double doubling_us = 0.802;
-  double last_stage = 1.14;  // The share of a stage's products left after the last load.
-  double store_us_per_mb = 15.2;
-  double hidden_store_us_per_mb = 20.9;
-  double ragged_store_us_per_mb = 15.5;  // A tile's rows end within a line.
-  double one_consumer_store_us_per_mb = 26.2;
-  double dram_write_us_per_mb = 0.161;
-  double activation_us_per_mb = 22.1;  // These two count the output's bytes too.
-  double residual_us_per_mb = 17.6;
-  double lone_store_us_per_mb = 116;  // With ping-pong, where one warpgroup stores the whole tile.
-  double residual_pass_us = 0.733;    // It waits for the residual in each pass.
-  double ping_pong_slowness = 0.968;
+  double launch_us = 0.937;
+  double cluster_us = 0.128;
+  double exclusive_sm_us = 0.714;       // The next kernel cannot start beside this one.
+  double crowding = 0.0398;             // It can, but then its blocks land unevenly,
+  double lone_crowding = 0.109;         // the more so without clusters.
+  double token_pair_crowding = 0.0284;  // Added to the first, for blocks that share a weight.
+  double doubling = 1.31;               // Some blocks of this kernel share an SM.
+  double doubling_us = 0.846;
+  double last_stage = 0.877;  // The share of a stage's products left after the last load.
+  double tile_us = 0.273;
+  double store_us_per_mb = 13.3;
+  double hidden_store_us_per_mb = 13.4;
+  double ragged_store_us_per_mb = 5.96;  // A tile's rows end within a line.
+  double one_consumer_store_us_per_mb = 9.74;
+  double two_tile_store_us_per_mb = 4.17;  // Each consumer has twice the sums to go through.
+  double unaligned_store_us_per_mb = 61.7;
+  double dram_write_us_per_mb = 0.279;
+  double activation_us_per_mb = 24.4;  // These two count the output's bytes too.
+  double residual_us_per_mb = 19.8;
+  double unaligned_residual_us_per_mb = 738;
+  double lone_store_us_per_mb = 118;  // With ping-pong, where one warpgroup stores the whole tile.
+  double residual_pass_us = 0.668;    // It waits for the residual in each pass.
+  double ping_pong_slowness = 0.947;
+  double ping_pong_drag = 0.00226;  // For each doubling of K, as its smaller tiles drift apart.
   double segments_slowness = 1.05;
-  double transposed_slowness = 0.906;
-  double split_us = 0.0182;
-  double split_us_per_token = 0.0122;
-  double split_us_per_mb = 32.1;
-  double split_barrier_us = 0.0425;
-  double wide_kernel_us = 0.109;  // Any kernel but the decode one has longer code.
+  double transposed_slowness = 1.04;
+  double split_us = 0.0302;
+  double split_us_per_token = 0.00892;
+  double split_us_per_mb = 29.6;
+  double split_barrier_us = 0.0136;
+  double wide_kernel_us = 0.204;  // Any kernel but the decode one has longer code.
 
   // Packed weights only. A warp's work between its products takes its scheduler's time, which it
   // shares, and its own. These prices are for one strip and k-tile.
