@@ -5,15 +5,27 @@
 
 #include "ops/gemm/linear/launch_cuda.h"
 #include "ops/gemm/linear/training.h"
+#include "torch_ops/core/gemm/sm90/segments.h"
 
 namespace torch_ops::ops::linear {
 namespace {
 
+// Layers whose K has different segments share only a kernel that would have to copy such a weight.
+bool needs_own_launch(const MultiCall& call, const Tensor& first, const Tensor& weight) {
+  const auto segments = [](const Tensor& each) {
+    return sm90::invariant_segments(each.size(0), each.size(1));
+  };
+  return call.batch_invariant && weight.stride(1) != 1 && segments(weight) != segments(first);
+}
+
 // As many layers as fit, from `next` on, which moves past them.
 void add_siblings(Launch& launch, const MultiCall& call, std::size_t& next, const Tensor* outs) {
-  for (; next < call.weights.size() && launch.layer_count() < kMaxLayers; ++next) {
-    if (call.weights[next].size(0) > 0)
-      launch.add(call.layer(next), outs != nullptr ? outs + next : nullptr);
+  for (const std::size_t first = next;
+       next < call.weights.size() && launch.layer_count() < kMaxLayers; ++next) {
+    if (call.weights[next].size(0) == 0) continue;
+    if (launch.layer_count() > 0 && needs_own_launch(call, call.weights[first], call.weights[next]))
+      return;
+    launch.add(call.layer(next), outs != nullptr ? outs + next : nullptr);
   }
 }
 
