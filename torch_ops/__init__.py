@@ -8,6 +8,7 @@ from torch_ops import _loading  # noqa: F401  (it must come before the native mo
 from torch_ops import _integration, cuda, jit, nn, numpy, sparse, tuning  # noqa: F401
 from torch_ops._attention import decode_attention
 from torch_ops._blas1 import dot, saxpy, saxpy_, scale, scale_
+from torch_ops._experts import experts, grouped_linear
 from torch_ops._gemm import gemm
 from torch_ops._linear import FixedGemm, gated_linear, gemm_n6144_k4096, linear, linear_multi
 from torch_ops._norm import rms_norm
@@ -20,9 +21,11 @@ __all__ = [
     "cuda",
     "decode_attention",
     "dot",
+    "experts",
     "gated_linear",
     "gemm",
     "gemm_n6144_k4096",
+    "grouped_linear",
     "jit",
     "linear",
     "linear_multi",

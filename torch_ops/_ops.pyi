@@ -86,6 +86,11 @@ explain_packed: _OfPacked[LinearExplanation]
 explain_packed_gated: _OfPackedGated[LinearExplanation]
 explain_packed_multi: _OfPackedMulti[LinearExplanation]
 
+grouped_plan_names: Callable[..., list[list[str]]]
+experts_plan_names: Callable[..., list[list[str]]]
+explain_grouped: Callable[..., LinearExplanation]
+explain_experts: Callable[..., LinearExplanation]
+
 # Only in a build with CUDA.
 _Dims = int | Sequence[int] | None
 

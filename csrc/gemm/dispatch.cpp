@@ -42,6 +42,8 @@ PreparedLinear prepare_choice(const Request& request, PlanChoice choice) {
 
 PreparedLinear prepare(const Request& request, const TunedPlans& tuned) {
   if (request.plan) return prepare_choice(request, {*request.plan, "it was asked for"});
+  if (request.group.is_grouped())
+    return prepare_choice(request, choose_plan(request.group, *request.device));
   if (const Plan* plan = tuned.find(request.group, *request.device)) {
     try {
       return prepare_choice(request, {*plan, "the tuning cache names it"});

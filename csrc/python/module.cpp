@@ -39,6 +39,7 @@ PYBIND11_MODULE(_C, module) {
       .def_property_readonly(
           "is_summed",
           [](const KernelRow& row) { return row.scheduler == sm90::SchedulerKind::kSummed; })
+      .def_property_readonly("is_grouped", &KernelRow::is_grouped)
       .def_property_readonly("keeps_slopes", &KernelRow::keeps_slopes)
       .def_property_readonly("is_ping_pong", &KernelRow::is_ping_pong)
       .def_property_readonly("max_features", &KernelRow::max_features)

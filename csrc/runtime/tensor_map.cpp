@@ -35,6 +35,12 @@ CUtensorMap encode(const void* data, CUtensorMapDataType element, CUtensorMapSwi
 }  // namespace
 
 CUtensorMap tensor_map(const TmaMatrix& matrix, const TmaBox& box) {
+  if (matrix.matrices > 0) {
+    return encode<3>(matrix.data, matrix.element, box.swizzle,
+                     {{{matrix.columns, box.columns},
+                       {matrix.rows, box.rows, matrix.stride_bytes},
+                       {matrix.matrices, 1, matrix.matrix_stride_bytes}}});
+  }
   return encode<2>(matrix.data, matrix.element, box.swizzle,
                    {{{matrix.columns, box.columns}, {matrix.rows, box.rows, matrix.stride_bytes}}});
 }
@@ -48,6 +54,12 @@ CUtensorMap tensor_map(const TmaMatrix& matrix, const TmaBox& box, int boxes, in
 
 CUtensorMap tensor_map(const void* data, const std::array<TmaDimension, 3>& dimensions) {
   return encode(data, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE, dimensions);
+}
+
+CUtensorMap stacked_tensor_map(const void* data, const std::array<TmaDimension, 3>& dimensions,
+                               TmaDimension stack) {
+  return encode<4>(data, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE,
+                   {dimensions[0], dimensions[1], dimensions[2], stack});
 }
 
 CUtensorMap tensor_map(const void* data, const std::array<TmaDimension, 5>& dimensions,

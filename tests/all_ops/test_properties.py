@@ -1,7 +1,7 @@
 """Every tensor op against float64, over shapes, dtypes, strides, offsets and options.
 
 The cases follow from --seed and from the test files that are collected, since Hypothesis borrows
-constants from imported modules. With --long there are 31,600 on the GPU.
+constants from imported modules. With --long there are 36,400 on the GPU.
 """
 
 import collections
@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import torch_ops
 from tests.support.attention_oracle import HEAD_SIZES, Case
+from tests.support.experts_oracle import experts_in_float64, grouped_in_float64
 from tests.support.guarded import Operands
 from tests.support.norm_oracle import assert_rms_norm_right
 from tests.support.oracle import ACTIVATIONS
@@ -29,8 +30,14 @@ FLOATS = st.sampled_from([torch.float16, torch.bfloat16] * 2 + [torch.float32, t
 FACTORS = st.sampled_from([1, 1, 0, -1, 2, 0.5, -1.25])
 TEXEL_DTYPES = [torch.uint8, torch.float16, torch.float32]
 PROPERTIES = {}
-# The temporaries of the last two's slower paths may take the result's place.
-PARTLY_GUARDED = {"sparse_values_gradient", "textures_and_surfaces", "rms_norm", "decode_attention"}
+# The temporaries of the last three's slower paths may take the result's place.
+PARTLY_GUARDED = {
+    "sparse_values_gradient",
+    "textures_and_surfaces",
+    "rms_norm",
+    "decode_attention",
+    "experts",
+}
 
 
 def checked(cases):
@@ -199,6 +206,93 @@ def packed_linear(draw, operands):
     exact = ACTIVATIONS[activation](x @ value.T + bias) + residual
     magnitude = x.abs() @ value.abs().T + abs(bias) + abs(residual)
     operands.assert_right(settle(operands, written, returned), exact, magnitude, out_dtype)
+
+
+def draw_stack(draw, operands, name, shape, dtype):
+    """Declares it if it is dense. Returns a function that gives it and its value, once placed."""
+    variant = draw(st.sampled_from([None] * 12 + [each for each in VARIANTS if each.takes(dtype)]))
+    if variant is None or 0 in shape:
+        operands.declare(name, shape, dtype)
+        return lambda: (operands[name], operands.exact(name))
+    torch.manual_seed(operands.random.initial_seed())
+    stack, value = exact_weight(variant, *shape, dtype=dtype, device=operands.device)
+    return lambda: (stack, value.cpu())
+
+
+def draw_widths(draw, count):
+    """Mostly such as the Hopper kernel takes."""
+    unit = draw(st.sampled_from([16, 16, 8, 1]))
+    return [unit * draw(st.integers(0, 320 // unit)) for _ in range(count)]
+
+
+@checked(2400)
+def grouped_linear(draw, operands):
+    (n, k), dtype, m = draw_widths(draw, 2), draw(FLOATS), draw(sizes(400))
+    offsets = draw(st.lists(st.integers(-2, m + 2), min_size=1, max_size=9))
+    offsets = torch.tensor(offsets if draw(ONE_IN_SIX) else sorted(offsets))
+    operands.terms = k
+    operands.declare("x", (m, k), dtype)
+    placed = draw_stack(draw, operands, "weights", (len(offsets), n, k), dtype)
+    if draw(st.booleans()):
+        operands.declare("bias", (len(offsets), n), dtype)
+    operands.place()
+    weights, value = placed()
+    arguments = operands["x"], weights, offsets.to(operands.device), operands["bias"]
+    mode = {"batch_invariant": draw(st.booleans())}
+    mode["plan"] = draw(st.sampled_from([None, *tuning.grouped_plans(*arguments, **mode)]))
+    result = operands.run(
+        lambda: torch_ops.grouped_linear(*arguments, **mode), new_bytes((m, n), dtype)
+    )
+    operands.check()
+
+    x, bias = operands.exact("x"), operands.exact("bias") + torch.zeros(len(offsets), n)
+    exact = grouped_in_float64(x, value, offsets, bias)
+    magnitude = grouped_in_float64(x.abs(), value.abs(), offsets, bias.abs())
+    operands.assert_right(result, exact, magnitude, dtype)
+
+
+@checked(2400)
+def experts(draw, operands):
+    (hidden, inner), dtype = (
+        draw_widths(draw, 2),
+        draw(FLOATS.filter(lambda each: each != torch.float16)),
+    )
+    tokens, count, each = draw(sizes(150)), draw(st.integers(1, 9)), draw(st.integers(1, 9))
+    operands.declare("x", (tokens, hidden), dtype)
+    operands.declare("routing_weights", (tokens, each), draw(FLOATS))
+    first = draw_stack(draw, operands, "gate_up", (count, 2 * inner, hidden), dtype)
+    second = draw_stack(draw, operands, "down", (count, hidden, inner), dtype)
+    optional = {
+        "gate_up_bias": (count, 2 * inner),
+        "down_bias": (count, hidden),
+        "residual": (tokens, hidden),
+    }
+    given = draw(st.lists(st.sampled_from([*optional]), unique=True))
+    for name in given:
+        operands.declare(name, optional[name], dtype)
+    operands.place()
+    stacks, values = zip(first(), second(), strict=True)
+    indices = torch.randint(-1, count + 1, (tokens, each), generator=operands.random)
+    options = {
+        "activation": draw(st.sampled_from([None, "relu"])),
+        "interleaved": draw(st.booleans()),
+    }
+    arguments = operands["x"], *stacks, indices.to(operands.device), operands["routing_weights"]
+    result = operands.run(
+        lambda: torch_ops.experts(
+            *arguments, **options, **{name: operands[name] for name in given}
+        ),
+        new_bytes((tokens, hidden), dtype),
+    )
+    operands.check()
+
+    exact = {name: operands.exact(name) for name in ("x", "routing_weights", *given)}
+    exact = experts_in_float64(
+        gate_up=values[0], down=values[1], indices=indices, **exact, **options
+    )
+    # The layer rounds its gate's result, and by parts the gate's two factors too.
+    error, size = (result.cpu() - exact).norm(), exact.norm() + exact.numel() ** 0.5
+    assert error <= (2 if dtype.itemsize == 2 else 64) * torch.finfo(dtype).eps * size
 
 
 @checked(2400)

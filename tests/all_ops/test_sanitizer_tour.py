@@ -7,10 +7,12 @@ The tensors have no padding around them, so that memcheck sees any access beyond
 import pytest
 import torch
 
+from tests.experts import test_hopper_rows
 from tests.gemm import test_float32, test_ping_pong, test_segments, test_transposed
 from tests.gemm.test_linear_plans import DENSE_ROWS, epilogues, name
 from tests.integration import test_training_kernels
 from tests.support.attention_oracle import HEAD_SIZES, Append, make_case
+from tests.support.experts_oracle import Layer, assert_grouped_exact, exact_stack, offsets_of
 from tests.support.norm_oracle import assert_rms_norm_right
 from tests.support.oracle import (
     assert_equal,
@@ -22,6 +24,7 @@ from tests.support.oracle import (
 from tests.support.packed import BY_NAME, FEW, ROW_CASES, assert_row_exact, exact_weight, exact_x
 from tests.support.sparse_oracle import assert_product_exact, dense, load, popular_pattern
 from torch_ops import _C, cuda, dot, linear, saxpy, scale_, sparse, tuning
+from torch_ops._experts import top_experts
 
 pytestmark = pytest.mark.hopper
 
@@ -245,3 +248,36 @@ def test_untiling_for_cublaslt():
 def test_gathering_columns(k):
     x, order = ternary(3, k), torch.randperm(k, device="cuda", dtype=torch.int32)
     assert_equal(torch.ops.torch_ops._gather_columns(x, order), x[:, order])
+
+
+@pytest.mark.parametrize("kind", ["dense", "transposed", "lossless", "int4-64-zeros"])
+def test_the_grouped_kernels(kind):
+    """The last stop has more tiles than blocks."""
+    plans = [*test_hopper_rows.plans_for(kind, 128, 256), "portable"]
+    stops = [([1, 0, 65, 9], 136, plan) for plan in plans] + [([3] * 140, 24, plans[0])]
+    if kind == "dense":
+        stops.append(([70] * 140, 24, "sm90_128x96x64_cluster1x2_split1_pingpong"))
+    for sizes, n, plan in stops:
+        stack, bias = exact_stack(kind, len(sizes), n, 200), ternary(len(sizes), n)
+        assert_grouped_exact(
+            ternary(sum(sizes) + 2, 200), stack, offsets_of(sizes), bias, plan=plan
+        )
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("kind", ["dense", "transposed", "mxfp4"])
+def test_the_experts_kernels(kind, interleaved):
+    layer = Layer(kind, 3, 200, 80)
+    plans = test_hopper_rows.plans_for(kind, 64, 128)
+    for tokens, plan in [(2, plans[2]), (11, plans[5]), (40, plans[3]), (350, plans[-2])]:
+        x, routing = layer.exact_x(tokens), layer.routing(tokens, 3)
+        layer.assert_exact(x, *routing, interleaved=interleaved, plan=plan, **layer.biases)
+
+
+def test_the_routing_and_outer_product_kernels_of_experts():
+    logits = torch.randn(3, 37, device="cuda")
+    _, indices = top_experts(logits, 5, normalize=False, in_float32=True)
+    assert_equal(indices, logits.topk(5).indices)
+    left, right = ternary(45, 33, dtype=torch.float32), ternary(45, 70, dtype=torch.float32)
+    products = torch.ops.torch_ops._grouped_outer_product(left, right, offsets_of([0, 45]))
+    assert_equal(products, torch.stack([0 * left.T @ right, left.T @ right]))

@@ -13,8 +13,10 @@ import torch_ops
 from torch_ops import (
     decode_attention,
     dot,
+    experts,
     gated_linear,
     gemm,
+    grouped_linear,
     linear,
     linear_multi,
     rms_norm,
@@ -89,6 +91,16 @@ CALLS = {
     ),
     "packed_linear_multi": (two_packed_layers, {"x": BATCH, "weights": BYTES, "biases": VECTOR}),
     "unpack": (unpacked, {"weight": BYTES}),
+    "grouped_linear": (
+        grouped_linear,
+        {"x": MATRIX, "weights": BATCH, "offsets": (2,), "bias": (2, SIDE)},
+    ),
+    "experts": (
+        experts,
+        {"x": MATRIX, "gate_up": BATCH, "down": (2, SIDE, SIDE // 2), "residual": MATRIX}
+        | dict.fromkeys(["indices", "routing_weights"], (SIDE, 2))
+        | dict.fromkeys(["gate_up_bias", "down_bias"], (2, SIDE)),
+    ),
     "gemm": (gemm, PRODUCT),
     "gemm_out": (gemm, PRODUCT | {"out": BATCH}),
     "scale": (lambda x: scale(x, 2), {"x": BATCH}),
@@ -116,7 +128,8 @@ FREED = "the storage of {}(\\[0\\])? is too small for its shape .* freed or shru
 
 def operands(op, device, dtype=torch.float32):
     def dtype_of(name, shape):
-        return torch.uint8 if shape is BYTES else torch.int32 if name == "lengths" else dtype
+        is_integer = name in ("lengths", "offsets", "indices")
+        return torch.uint8 if shape is BYTES else torch.int32 if is_integer else dtype
 
     return {
         name: torch.ones(shape, device=device, dtype=dtype_of(name, shape))
@@ -212,6 +225,8 @@ def test_storage_freed_before_backward_is_refused_or_not_read(device, op):
 
 
 READ_BY_BACKWARD = {
+    "grouped_linear": ("x", "weights", "offsets", "bias"),
+    "experts": [name for name in CALLS["experts"][1] if name != "residual"],
     "linear": ("x", "weight"),
     "gated_linear": ("x", "gate_weight", "up_weight"),
     "linear_multi": ("x", "weights"),

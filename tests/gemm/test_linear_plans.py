@@ -23,7 +23,13 @@ pytestmark = pytest.mark.hopper
 DENSE_ROWS = {
     index: row
     for index, row in enumerate(_C.KERNELS)
-    if not (row.is_packed or row.is_transposed or row.is_ping_pong or row.sums_segments)
+    if not (
+        row.is_grouped
+        or row.is_packed
+        or row.is_transposed
+        or row.is_ping_pong
+        or row.sums_segments
+    )
 }
 ROWS = [index for index, row in DENSE_ROWS.items() if not (row.is_gated or row.has_siblings)]
 

@@ -13,7 +13,11 @@ from torch_ops import _C, gated_linear, linear, tuning
 
 pytestmark = pytest.mark.hopper
 
-ROWS = [index for index, row in enumerate(_C.KERNELS) if row.is_ping_pong and not row.keeps_slopes]
+ROWS = [
+    index
+    for index, row in enumerate(_C.KERNELS)
+    if row.is_ping_pong and not (row.keeps_slopes or row.is_grouped)
+]
 
 
 def ping_pong(rows, tokens, stage_k=64, cluster="1x1", split=1):

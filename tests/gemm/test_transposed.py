@@ -21,7 +21,8 @@ pytestmark = pytest.mark.hopper
 ROWS = [
     index
     for index, row in enumerate(_C.KERNELS)
-    if row.is_transposed and not (row.is_ping_pong or row.is_summed or row.has_transposed_x)
+    if row.is_transposed
+    and not (row.is_grouped or row.is_ping_pong or row.is_summed or row.has_transposed_x)
 ]
 [BOTH_TRANSPOSED] = (index for index, row in enumerate(_C.KERNELS) if row.has_transposed_x)
 

@@ -102,7 +102,7 @@ TEST(TileGrid, BlocksThatMulticastNeedTheSameOperands) {
 
 TEST(StorageLayout, HoldsEverythingWithinTheBudget) {
   for_each_shape(600, [](const LinearGroup& group, const Sm90Plan& plan, const LaunchShape& shape) {
-    const auto& [ring, partials, output, barriers_offset] = shape.storage;
+    const auto& [ring, partials, output, barriers_offset, group_table_bytes] = shape.storage;
     const TileGrid& grid = shape.grid;
     const KernelRow& kernel = kKernels.at(shape.kernel);
     EXPECT_EQ(kernel.epilogue == EpilogueKind::kGated, group.is_gated());

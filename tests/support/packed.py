@@ -68,7 +68,7 @@ ROW_CASES = [
     for index, row in enumerate(_C.KERNELS)
     for variant in (FLOAT8 if row.quantizes_x else DECODERS)
     for dtype in (torch.float16, torch.bfloat16)
-    if row.is_packed and variant.takes(dtype)
+    if row.is_packed and not row.is_grouped and variant.takes(dtype)
 ]
 
 

@@ -67,6 +67,27 @@ def _attention(op: Op, *args: object, **kwargs: object) -> int:
     return 4 * math.prod(q) * min(arguments["window"] or capacity, capacity)
 
 
+def _stacked(op: Op, *args: object, **kwargs: object) -> int:
+    """As if every row, or every pair of a token and an expert, had a group."""
+    arguments = by_name(op, args, kwargs)
+
+    def weights(stack: str, format: str) -> int:
+        return math.prod((arguments[format] or arguments[stack])[1:3])
+
+    if "indices" not in arguments:
+        return 2 * int(arguments.get("x", arguments.get("grad"))[0]) * weights("weights", "format")
+    each = weights("gate_up", "gate_up_format") + weights("down", "down_format")
+    return 2 * math.prod(arguments["indices"]) * each
+
+
+def _outer(left: Size, right: Size, *_: object, **__: object) -> int:
+    return 2 * math.prod(left) * right[1]
+
+
+register_flop_formula(torch.ops.torch_ops._grouped_outer_product)(_outer)
+for _name in ("grouped_linear", "experts", "_grouped_transposed_product"):
+    _op = getattr(torch.ops.torch_ops, _name)
+    register_flop_formula(_op)(functools.partial(_stacked, _op.default))
 register_flop_formula(torch.ops.torch_ops.gemm)(_gemm)
 register_flop_formula(torch.ops.torch_ops.gemm_out)(_gemm_out)
 register_flop_formula(torch.ops.torch_ops.linear)(_linear)

@@ -221,6 +221,12 @@ def _operand(
 def _check_agree(op: str, name: str, x: Tensor, weight: Tensor, follows_autocast: bool) -> None:
     if weight.dim() != 2:
         raise RuntimeError(f"{op}: expected {name} of shape [N, K], got {[*weight.shape]}")
+    check_dtypes_agree(op, name, x, weight, follows_autocast)
+
+
+def check_dtypes_agree(
+    op: str, name: str, x: Tensor, weight: Tensor, follows_autocast: bool = True
+) -> None:
     if not isinstance(x, Tensor):
         raise RuntimeError(f"{op}: expected a tensor as x, got {type(x).__name__}")
     is_cast = follows_autocast and _autocast_dtype(x) and weight.dtype != torch.float64

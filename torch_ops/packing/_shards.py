@@ -3,8 +3,8 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -172,6 +172,28 @@ def regrouped(plain: Codes, columns: int) -> Codes:
     zero_points = None if zero_points is None else repeated(zero_points, -1, times, groups)
     scheme = scheme._replace(group_columns=columns)
     return Codes(scheme, codes, repeated(scales, -1, times, groups), zero_points)
+
+
+def stacked(matrices: Iterable[Sequence[Codes]]) -> Codes:
+    """A stack of matrices, each of which is its parts' rows one after the other."""
+    joined = _joined([_indexed(_joined([*parts], _ROWS), None) for parts in matrices], _STACK)
+    assert isinstance(joined, Codes)
+    return joined
+
+
+def unstacked(stack: Codes, parts: int) -> list[list[Codes]]:
+    """Undoes `stacked`, for parts of one height. They all get one scheme."""
+    rows = stack.codes.shape[_ROWS] // parts
+    if parts > 1 and stack.scheme.group_rows != WHOLE:
+        scheme = stack.scheme._replace(group_rows=math.gcd(stack.scheme.group_rows, rows))
+        stack = stack._replace(scheme=scheme)
+    return [
+        [
+            cast(Codes, _indexed(stack, (matrix, slice(part * rows, (part + 1) * rows))))
+            for part in range(parts)
+        ]
+        for matrix in range(len(stack.codes))
+    ]
 
 
 def _alike(op: str, weights: Sequence[Tensor]) -> list[PackedWeight]:

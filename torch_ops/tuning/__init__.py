@@ -7,20 +7,23 @@ from torch import Tensor
 
 from torch_ops._linear import Activation
 from torch_ops.tuning._cache import activate_cache
+from torch_ops.tuning._explanation import Explanation
+from torch_ops.tuning._grouped import experts_plans, explain_experts, explain_grouped, grouped_plans
 from torch_ops.tuning._questions import EXPLAIN, PLANS
 from torch_ops.tuning._tuner import tune
 
-__all__ = ["Explanation", "explain", "plans", "tune"]
+__all__ = [
+    "Explanation",
+    "experts_plans",
+    "explain",
+    "explain_experts",
+    "explain_grouped",
+    "grouped_plans",
+    "plans",
+    "tune",
+]
 
 activate_cache()
-
-
-class Explanation(str):
-    """A sentence, with its parts as attributes."""
-
-    plan: str
-    reason: str
-    workspace_bytes: int
 
 
 def plans(
@@ -64,8 +67,4 @@ def explain(
     """The plan that runs with these arguments, as in ``plans``, on the current stream, and why."""
     epilogue = (activation, residual, out_dtype)
     facts = EXPLAIN.ask(x, weight, bias, up_weight, *epilogue, batch_invariant, plan, quantize_x)
-    result = Explanation(f"{facts.plan}: {facts.reason}")
-    result.plan = facts.plan
-    result.reason = facts.reason
-    result.workspace_bytes = facts.workspace_bytes
-    return result
+    return Explanation.of(facts)

@@ -61,6 +61,19 @@ LinearGroup LinearGroup::summed(std::span<const LinearProblem> terms) {
   return group;
 }
 
+LinearGroup LinearGroup::grouped(const LinearProblem& layer, const WeightStack& stack) {
+  const bool is_gated = stack.gate_rows != GateRows::kNone;
+  require(stack.groups > 0, "expected a stack of at least 1 matrix, got ", stack.groups);
+  require(!layer.has_residual() && layer.out_dtype == layer.dtype && !layer.keeps_slope &&
+              !layer.quantize_x && (is_gated || layer.activation == Activation::kNone),
+          "a grouped product takes only a bias and a gate");
+  LinearGroup group(layer);
+  group.stack_ = stack;
+  if (!layer.has_bias()) group.stack_.bias_stride = 0;
+  if (is_gated) group.kind_ = Kind::kGated;
+  return group;
+}
+
 bool LinearGroup::has_transposed_weight() const {
   return std::ranges::any_of(layers(), [](const auto& layer) { return layer.weight.transposed; });
 }

@@ -7,6 +7,7 @@
 #include "torch_ops/core/gemm/cublaslt_float8.h"
 #include "torch_ops/core/gemm/sm90/cost_model.h"
 #include "torch_ops/core/gemm/sm90/float32_plans.h"
+#include "torch_ops/core/gemm/sm90/grouped_plans.h"
 #include "torch_ops/core/gemm/sm90/launch_shape.h"
 
 namespace torch_ops {
@@ -90,13 +91,13 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
 // whose tiles fit the problem. cuBLASLt has more shapes, so its time stays near the floor. This is
 // on the cost model's scale, with the factors that left the fewest losses among random calls.
 double cublaslt_estimate_us(const LinearProblem& problem, const DeviceDescription& device) {
-  constexpr double kLaunchUs = 2.3;
-  constexpr double kTensorSlowness = 1.11;
-  constexpr double kDramSlowness = 1.19;
+  constexpr double kLaunchUs = 2.0;
+  constexpr double kTensorSlowness = 1.14;
+  constexpr double kDramSlowness = 1.6;
   constexpr double kTransposedFactor = 0.85;  // The model flatters our transposed tiles.
-  constexpr double kSecondKernelUs = 4.3;
-  constexpr double kActivationUsPerSum = 8e-6;
-  constexpr double kResidualUsPerSum = 1.5e-6;
+  constexpr double kSecondKernelUs = 4.1;
+  constexpr double kActivationUsPerSum = 8.6e-6;
+  constexpr double kResidualUsPerSum = 1.6e-6;
   const auto m = static_cast<double>(problem.m);
   const auto n = static_cast<double>(problem.n);
   const auto k = static_cast<double>(problem.k);
@@ -104,6 +105,8 @@ double cublaslt_estimate_us(const LinearProblem& problem, const DeviceDescriptio
   const double dram_us = 2 * (n * k + m * k + m * n) / device.rates.dram_bytes_per_us;
   double us = kLaunchUs + std::cbrt(std::pow(kTensorSlowness * tensor_us, 3) +
                                     std::pow(kDramSlowness * dram_us, 3));
+  // However narrow the product, it takes this long to get through K.
+  us = std::max(us, std::min(3.1 + 1e-3 * k, 6.8));
   if (problem.weight.transposed) us *= kTransposedFactor;
   if (problem.activation != Activation::kNone) us += kSecondKernelUs + kActivationUsPerSum * m * n;
   return problem.has_residual() ? us + kResidualUsPerSum * m * n : us;
@@ -146,9 +149,15 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
   return nullptr;
 }
 
+PlanChoice lowest_estimate(const std::vector<RankedPlan>& ranked) {
+  require(!ranked.empty(), "no plan of the Hopper kernel fits");
+  return {ranked.front().plan, concat("the lowest estimate among ", ranked.size(), " plans")};
+}
+
 }  // namespace
 
 std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDescription& device) {
+  if (group.is_grouped()) return sm90::grouped::rank_plans(group, device);
   if (group.first().dtype == DType::kFloat32) return sm90::float32::rank_plans(group, device);
   std::vector<RankedPlan> ranked;
   if (sm90::obstacle(group, device) != nullptr) return ranked;
@@ -180,6 +189,9 @@ const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& dev
   if (is_for_training(group) && (own == nullptr || group.first().dtype == DType::kFloat32)) {
     return "only the 16-bit Hopper kernel keeps slopes, or sums several layers";
   }
+  if (group.is_grouped() && (own == nullptr || group.first().dtype == DType::kFloat32)) {
+    return "only the 16-bit Hopper kernel has plans for a grouped product";
+  }
   if (own != nullptr) {
     if (group.first().dtype == DType::kFloat32) return sm90::float32::obstacle(group, device, *own);
     sm90::LaunchShape shape{};
@@ -204,6 +216,11 @@ const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device)
 
 PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device) {
   const LinearProblem& problem = group.first();
+  if (group.is_grouped()) {
+    const char* why = sm90::obstacle(group, device);
+    require(why == nullptr, "this grouped product needs launch_portable_grouped: ", why);
+    return lowest_estimate(rank_sm90_plans(group, device));
+  }
   if (const auto plan = sm90::float32::plan_that_beats_cublaslt(group, device)) {
     return {*plan, "float32 with few rows"};
   }
@@ -237,7 +254,7 @@ PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device
   if (const char* faster = why_cublaslt_is_faster(group, device, ranked.front())) {
     return {CublasLtPlan{}, faster};
   }
-  return {ranked.front().plan, concat("the lowest estimate among ", ranked.size(), " plans")};
+  return lowest_estimate(ranked);
 }
 
 }  // namespace torch_ops

@@ -16,6 +16,8 @@ struct Config {
 
   static constexpr Operands kOperands = kKernels[kRow].weights.operands;
   static constexpr bool kHasTransposedX = kKernels[kRow].weights.has_transposed_x;
+  static constexpr bool kIsGrouped = kKernels[kRow].is_grouped();
+  static constexpr int kGatherWarps = kIsGrouped ? kKernels[kRow].x_warps() : 0;
   static constexpr int kConsumers = kKernels[kRow].budget.consumers;
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   static constexpr int kTeams = kKernels[kRow].budget.teams;
@@ -45,6 +47,27 @@ struct Config {
   static __device__ __forceinline__ constexpr int weight_of(int mma) { return mma / kOutputTiles; }
   static __device__ __forceinline__ constexpr int first_feature_of(int consumer, int mma) {
     return (consumer * kOutputTiles + mma % kOutputTiles) * kMmaFeatures;
+  }
+
+  // The tile with the rows of one of its weights as its features. A stack has both in one matrix.
+  // If it interleaves them, the "gate" is the first half of the tile's rows and "up" the second.
+  static __device__ __forceinline__ WorkTile weight_rows(const TileGrid& grid, WorkTile tile,
+                                                         int weight) {
+    if constexpr (kIsGrouped && kWeights == 2) {
+      tile.first_feature += grid.interleaves_gate ? tile.first_feature + weight * tile.features
+                                                  : weight * grid.problem.features;
+    }
+    return tile;
+  }
+  // Which of a launch's matrices that is.
+  static __device__ __forceinline__ int matrix_of(WorkTile tile, int weight) {
+    return kIsGrouped ? 0 : tile.layer + weight;
+  }
+
+  // With one fragment, a warp that decodes is bound by the instructions that it issues, and
+  // mma.sync needs fewer than wgmma. The two sum alike, to the bit.
+  static TORCH_OPS_HOST_DEVICE constexpr bool uses_wgmma(int tokens) {
+    return kOperands != Operands::kDecoded || tokens > kFragmentTokens;
   }
 
   static constexpr bool kCanSplitK = !kIsPingPong && !kKernels[kRow].weights.sums_segments;

@@ -1,15 +1,28 @@
 // Compiled once for each row of kKernels, so that the rows build in parallel.
 #include "gemm/sm90/all_parts.cuh"  // The build lists weights/, schedulers/ and epilogues/ there.
 #include "gemm/sm90/compiled_kernels.h"
+#include "gemm/sm90/grouped_kernel.cuh"
 #include "gemm/sm90/kernel.cuh"
 #include "torch_ops/core/error.h"
 
 namespace torch_ops::sm90 {
 
-template <class... Parts>
+template <class Params, auto kKernel>
 void launch_kernel(Launch& launch) {
-  auto params = KernelParams<Parts...>::of(launch);
-  launch.run(reinterpret_cast<const void*>(&linear_kernel<Parts...>), &params);
+  auto params = Params::of(launch);
+  launch.run(reinterpret_cast<const void*>(kKernel), &params);
+}
+
+template <class RowConfig, class... Parts>
+CompiledKernel kernel_of() {
+  if constexpr (RowConfig::kIsGrouped) {
+    return {
+        reinterpret_cast<const void*>(&grouped_kernel<RowConfig, Parts...>),
+        &launch_kernel<GroupedParams<RowConfig, Parts...>, &grouped_kernel<RowConfig, Parts...>>};
+  } else {
+    return {reinterpret_cast<const void*>(&linear_kernel<RowConfig, Parts...>),
+            &launch_kernel<KernelParams<RowConfig, Parts...>, &linear_kernel<RowConfig, Parts...>>};
+  }
 }
 
 template <class Element, int kRow, WeightEncoding kEncoding>
@@ -20,8 +33,7 @@ CompiledKernel assemble() {
       typename WeightPathOf<kKernels[kRow].weights>::template Type<RowConfig, Scheduler>;
   using Epilogue =
       typename EpilogueOf<kKernels[kRow].epilogue>::template Type<RowConfig, Scheduler>;
-  return {reinterpret_cast<const void*>(&linear_kernel<RowConfig, WeightPath, Scheduler, Epilogue>),
-          &launch_kernel<RowConfig, WeightPath, Scheduler, Epilogue>};
+  return kernel_of<RowConfig, WeightPath, Scheduler, Epilogue>();
 }
 
 template <int kRow, WeightEncoding kEncoding>

@@ -41,6 +41,17 @@ struct KernelParams {
   }
 };
 
+// One thread.
+template <class Config>
+__device__ __forceinline__ void initialize_barriers(const Block& block, int full_arrivals) {
+  const int readers =
+      Config::kConsumerThreads / kWarpThreads * block.grid.cluster.multicast_blocks();
+  block.storage.stage_barriers().initialize(block.storage.layout().ring.stages, full_arrivals,
+                                            readers);
+  mbarrier::initialize(block.storage.partials_barrier(), 1);
+  mbarrier::publish_initialization();
+}
+
 // `warp` counts within its team.
 template <class Config, class WeightPath, class Scheduler, class Epilogue>
 __device__ __forceinline__ void consume(const Block& block, int warp, WeightPath& weights,
@@ -95,12 +106,7 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void linear_kernel(
   } else if (warp == kFirstWeightWarp) {
     weights.prefetch_to_l2(scheduler.first_tile());
   } else if (warp == 0 && elect_one_lane()) {
-    block.storage.stage_barriers().initialize(
-        params.storage.ring.stages,
-        /*full_arrivals=*/1 + weights.arrivals(),
-        /*empty_arrivals=*/kTeamWarps * shape.multicast_blocks());
-    mbarrier::initialize(block.storage.partials_barrier(), 1);
-    mbarrier::publish_initialization();
+    initialize_barriers<Config>(block, 1 + weights.arrivals());
   }
   __syncthreads();
   if (shape.blocks() > 1) cluster::sync();

@@ -27,10 +27,11 @@ bool has_an_sm_for_each_block(const LaunchShape& shape, const DeviceDescription&
 
 }  // namespace
 
-OperandMaps OperandMaps::of(const runtime::TmaMatrix& matrix, runtime::TmaBox tile) {
+OperandMaps OperandMaps::of(const runtime::TmaMatrix& matrix, runtime::TmaBox tile,
+                            std::int64_t tiled_rows) {
   OperandMaps maps{};
-  if (matrix.rows >= tile.rows) maps.full = runtime::tensor_map(matrix, tile);
-  tile.rows = static_cast<int>(matrix.rows % tile.rows);
+  if (tiled_rows >= tile.rows) maps.full = runtime::tensor_map(matrix, tile);
+  tile.rows = static_cast<int>(tiled_rows % tile.rows);
   if (tile.rows > 0) maps.edge = runtime::tensor_map(matrix, tile);
   return maps;
 }
@@ -48,9 +49,10 @@ runtime::TmaMatrix Launch::dense_operand(const void* data, const MatrixLayout& l
   return {data, rows, k, 2 * stride};
 }
 
-OperandMaps Launch::map_dense_operand(const void* data, const MatrixLayout& layout,
-                                      std::int64_t rows, int tile_rows) {
-  return OperandMaps::of(dense_operand(data, layout, rows), {tile_rows, kTileK});
+runtime::TmaMatrix Launch::stacked(runtime::TmaMatrix weight) const {
+  weight.matrices = group.stack().groups;
+  weight.matrix_stride_bytes = group.stack().matrix_stride_bytes;
+  return weight;
 }
 
 runtime::TmaMatrix Launch::x_operand() {
@@ -71,8 +73,8 @@ OperandMaps Launch::map_x(std::size_t term) {
   }
   const runtime::TmaBox box{shape.grid.tile.tokens, kTileK};
   if (term > 0)
-    return OperandMaps::of({pointers[term].x, layer.m, layer.k, 2 * layer.x.stride}, box);
-  if (!shape.loads_x_by_stage) return OperandMaps::of(x_operand(), box);
+    return OperandMaps::of({pointers[term].x, layer.m, layer.k, 2 * layer.x.stride}, box, layer.m);
+  if (!shape.loads_x_by_stage) return OperandMaps::of(x_operand(), box, layer.m);
   const CUtensorMap map =
       runtime::tensor_map(x_operand(), box, shape.storage.ring.k_tiles_per_stage, kSwizzleRowBytes);
   return {map, map};
@@ -81,6 +83,10 @@ OperandMaps Launch::map_x(std::size_t term) {
 // If each weight tile is read by one cluster, or by up to 4 at the same time.
 bool Launch::evicts_weight_first() const {
   const TileGrid& grid = shape.grid;
+  if (group.is_grouped()) {
+    return grid.problem.tokens / group.stack().groups <=
+           grid.tile.tokens * grid.cluster.along_tokens;
+  }
   const bool is_one_wave =
       grid.cluster_tile_count() <= device.resident_clusters[grid.cluster.blocks()];
   return grid.cluster_tiles.tokens <= (is_one_wave ? 4 : 1);
@@ -102,7 +108,9 @@ int Launch::prefetched_k_tiles() const {
   const int most_bytes_per_block = 128 * 1024 + more_bytes;
   const TileGrid& grid = shape.grid;
   const int clusters =
-      std::min(grid.cluster_tiles.features, device.resident_clusters[grid.cluster.blocks()]);
+      group.is_grouped()
+          ? shape.clusters
+          : std::min(grid.cluster_tiles.features, device.resident_clusters[grid.cluster.blocks()]);
   const int blocks = clusters * grid.cluster.along_features() * grid.cluster.split_k;
   // The gated decode kernel prefetches that much of each weight, which is 1% faster.
   const KernelRow& kernel = kKernels[shape.kernel];

@@ -19,7 +19,9 @@ struct OperandMaps {
   CUtensorMap full;
   CUtensorMap edge;
 
-  static OperandMaps of(const runtime::TmaMatrix& matrix, runtime::TmaBox tile);
+  // The tiles cover `tiled_rows`, which are all of the matrix's unless it has two weights.
+  static OperandMaps of(const runtime::TmaMatrix& matrix, runtime::TmaBox tile,
+                        std::int64_t tiled_rows);
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE const CUtensorMap& choose(bool is_edge) const {
     return is_edge ? edge : full;
@@ -37,8 +39,8 @@ struct Launch {
 
   // A 16-bit [rows, K] matrix. If TMA cannot address it, it is first copied to the workspace.
   runtime::TmaMatrix dense_operand(const void* data, const MatrixLayout& layout, std::int64_t rows);
-  OperandMaps map_dense_operand(const void* data, const MatrixLayout& layout, std::int64_t rows,
-                                int tile_rows);
+  // A weight with its third dimension, if the product is grouped.
+  [[nodiscard]] runtime::TmaMatrix stacked(runtime::TmaMatrix weight) const;
   // With quantize_x, this launches the kernel that writes a QuantizedX at `free_workspace`.
   runtime::TmaMatrix x_operand();
   OperandMaps map_x(std::size_t term);

@@ -91,7 +91,7 @@ class Mainloop {
     int k = 0;
 #pragma unroll 1
     do {
-      storage_.stage_barriers().wait_until_full(cursor_);
+      wait_until_full<kTokens>();
       multiplier.acquire_stage();
       KTile k_tile = storage_.stage(cursor_.slot);
       const int end = min(k + ring.k_tiles_per_stage, k_tiles_);
@@ -122,7 +122,7 @@ class Mainloop {
       const int end = warp_uniform(k_tiles_ * ++segment / multiplier.segments());
 #pragma unroll 1
       do {
-        if (within_stage == 0) storage_.stage_barriers().wait_until_full(cursor_);
+        if (within_stage == 0) wait_until_full<kTokens>();
         multiplier.template issue_k_tile<kTokens>(sums, storage_.stage(cursor_.slot) + within_stage,
                                                   k - first);
         release_older_stage(k);
@@ -160,7 +160,7 @@ class Mainloop {
     do {
       slot = cursor_.slot;
       const int end = min(k + ring.k_tiles_per_stage, k_tiles_);
-      storage_.stage_barriers().wait_until_full(cursor_);
+      wait_until_full<kTokens>();
       multiplier.template multiply_stage<kTokens>(sums, storage_.stage(slot), k, end);
       k = end;
       peer_barriers_.release_if(has_peer_ && k < k_tiles_, slot);
@@ -171,6 +171,13 @@ class Mainloop {
       }
     } while (k < k_tiles_);
     held_slot_ = slot;
+  }
+
+  // wgmma reads through the async proxy, which sees a gathered x only after a fence.
+  template <int kTokens>
+  __device__ __forceinline__ void wait_until_full() const {
+    storage_.stage_barriers().wait_until_full(cursor_);
+    if constexpr (Config::kIsGrouped && Config::uses_wgmma(kTokens)) tma::publish_shared_writes();
   }
 
   // The previous tile's output may lie there, where the TMA store before the latest one reads it.

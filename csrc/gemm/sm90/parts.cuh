@@ -15,6 +15,7 @@
 //   first_tile()
 //   for_each_tile(visit)          calls visit(tile, is_last)
 //   term_at(k)                    which of those products a tile's k-th k-tile belongs to
+// grouped_kernel.cuh asks more of the scheduler that reads its groups from the device.
 //
 // A WeightPath<Config, Scheduler> takes weights from global memory to the tensor cores. Its room in
 // a stage follows from the WeightFormat: see storage_layout.h.

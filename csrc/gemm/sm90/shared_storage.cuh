@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "torch_ops/core/gemm/sm90/group_table.h"
 #include "torch_ops/core/gemm/sm90/storage_layout.h"
 #include "torch_ops/device/barrier_ring.cuh"
 #include "torch_ops/device/shared_memory.cuh"
@@ -64,6 +65,10 @@ class SharedStorage {
   }
   __device__ __forceinline__ BarrierRing stage_barriers() const {
     return BarrierRing(start_ + layout_.barriers_offset + offsetof(Barriers, stages));
+  }
+
+  __device__ __forceinline__ GroupTable& group_table() const {
+    return shared_at<GroupTable>(start_ + layout_.barriers_offset + sizeof(Barriers));
   }
 
   __device__ __forceinline__ SharedPointer<PartialFragment> partials() const {

@@ -24,6 +24,21 @@ __device__ __forceinline__ Sum warp_sum(Sum value, int lanes = 32, int spacing =
   return value;
 }
 
+// Combines the values of this lane and of all before it. The whole warp calls it.
+template <class Combine>
+__device__ __forceinline__ int warp_scan(int value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(~0U, value, distance);
+    if (threadIdx.x % 32 >= distance) value = combine(earlier, value);
+  }
+  return value;
+}
+
+__device__ __forceinline__ int warp_prefix_sum(int value) {
+  return warp_scan(value, [](int a, int b) { return a + b; });
+}
+
 // Every thread of the block calls it once, and gets the sum.
 template <int kThreads, class Sum>
 __device__ __forceinline__ Sum block_sum(Sum value) {

@@ -83,6 +83,16 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* from,
   }
 }
 
+// 16 bytes, with no branch.
+__device__ __forceinline__ void copy_async_if(bool condition, SharedAddress to, const void* from,
+                                              bool from_exists) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::
+          "r"(to),
+      "l"(from), "r"(from_exists ? 16 : 0), "r"(static_cast<int>(condition))
+      : "memory");
+}
+
 __device__ __forceinline__ void wait_for_async_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -72,6 +72,35 @@ __device__ __forceinline__ void multicast(SharedAddress to, const CUtensorMap& m
       : "memory");
 }
 
+// And for a four-dimensional one.
+__device__ __forceinline__ void prefetch_to_l2(const CUtensorMap& map, int4 at,
+                                               CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void load(SharedAddress to, const CUtensorMap& map, int4 at,
+                                     SharedAddress barrier, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void multicast(SharedAddress to, const CUtensorMap& map, int4 at,
+                                          SharedAddress barrier, CachePolicy policy,
+                                          std::uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(blocks), "l"(policy)
+      : "memory");
+}
+
 // From a five-dimensional map, innermost coordinate first. Unlike the others it is portable to
 // later GPUs: on sm_120, .shared::cluster compiles to a call into the driver.
 __device__ __forceinline__ void load(SharedAddress to, const CUtensorMap& map, const int (&at)[5],

@@ -15,6 +15,9 @@ struct TmaMatrix {
   std::int64_t columns;
   std::int64_t stride_bytes;
   CUtensorMapDataType element = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  // A stack of such matrices has a third coordinate.
+  std::int64_t matrices = 0;
+  std::int64_t matrix_stride_bytes = 0;
 };
 
 // What one copy moves. Elements outside the matrix load as zero and are not stored.
@@ -39,6 +42,8 @@ struct TmaDimension {
 
 // Of 8-byte words. The innermost dimension comes first. Boxes arrive dense and unswizzled.
 CUtensorMap tensor_map(const void* data, const std::array<TmaDimension, 3>& dimensions);
+CUtensorMap stacked_tensor_map(const void* data, const std::array<TmaDimension, 3>& dimensions,
+                               TmaDimension stack);
 
 // The same for swizzled boxes of a batch of 16-bit tensors.
 CUtensorMap tensor_map(const void* data, const std::array<TmaDimension, 5>& dimensions,

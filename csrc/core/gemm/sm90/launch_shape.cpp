@@ -4,6 +4,7 @@
 #include <limits>
 #include <numeric>
 
+#include "torch_ops/core/gemm/sm90/group_table.h"
 #include "torch_ops/core/gemm/sm90/quantized_x.h"
 #include "torch_ops/core/gemm/sm90/segments.h"
 
@@ -43,6 +44,9 @@ const char* unsuited_to_format(const LinearGroup& group, const Sm90Plan& plan) {
   if (!problem.weight_format.is_dense() && plan.rows % packed::kStripRows != 0) {
     return "a tile of packed weights has rows in sixteens";
   }
+  if (group.is_grouped() && plan.cluster.along_features() > 1) {
+    return "the blocks of a grouped product cannot share x";
+  }
   if (plan.stage_k % k_tile_depth(operands_of(group)) != 0)
     return "with quantize_x, K comes in steps of 128";
   if (problem.quantize_x && problem.weight_format.has_groups() && plan.cluster.along_tokens > 1) {
@@ -52,13 +56,17 @@ const char* unsuited_to_format(const LinearGroup& group, const Sm90Plan& plan) {
 }
 
 bool has_segments(const LinearGroup& group) {
-  return std::ranges::any_of(group.layers(),
-                             [](const auto& each) { return segments_of(each) > 1; });
+  return !group.is_grouped() && std::ranges::any_of(group.layers(), [](const auto& each) {
+    return segments_of(each) > 1;
+  });
 }
 
 const char* unsuited_to_invariance(const LinearGroup& group, const Sm90Plan& plan) {
   if (!group.first().batch_invariant) return nullptr;
   const int split_k = plan.cluster.split_k;
+  if (group.is_grouped()) {
+    return split_k > 1 ? "batch_invariant=True rules out split-K for a grouped product" : nullptr;
+  }
   if (split_k == 1 && operands_of(group) == Operands::kDense) return nullptr;
   for (const LinearProblem& layer : group.layers()) {
     if (segments_of(layer) == split_k) continue;
@@ -85,9 +93,11 @@ Extent tile_unit(const WeightPathKind& path) {
 bool suits(const KernelRow& kernel, const LinearGroup& group, WeightPathKind path) {
   path.copier_warps = kernel.weights.copier_warps;  // Any weight can do without.
   if (kernel.weights != path || (kernel.weights_per_tile() == 2) != group.is_gated() ||
-      kernel.keeps_slopes() != group.first().keeps_slope) {
+      kernel.keeps_slopes() != group.first().keeps_slope ||
+      kernel.is_grouped() != group.is_grouped()) {
     return false;
   }
+  if (group.is_grouped()) return true;
   if (group.is_summed()) return kernel.scheduler == SchedulerKind::kSummed;
   return group.outputs().size() > 1 ? kernel.scheduler == SchedulerKind::kSiblings
                                     : kernel.epilogue != EpilogueKind::kBias;
@@ -136,6 +146,13 @@ void cut_into_tiles(const LinearGroup& group, const Sm90Plan& plan, Extent unit,
   grid.cluster_tiles = {
       ceil_div(grid.problem.features, cluster_features),
       ceil_div(grid.problem.tokens, grid.tile.tokens * plan.cluster.along_tokens)};
+  if (group.is_grouped()) {
+    // At worst, each group's last tile holds one row.
+    const int groups = std::min(group.stack().groups, grid.problem.tokens);
+    grid.cluster_tiles.tokens =
+        groups + (grid.problem.tokens - groups) / (grid.tile.tokens * plan.cluster.along_tokens);
+    grid.interleaves_gate = group.stack().gate_rows == GateRows::kEven;
+  }
   const int raster_features = group.is_gated() ? kRasterFeatures / 2 : kRasterFeatures;
   const int raster_groups =
       ceil_div(grid.cluster_tiles.features, ceil_div(raster_features, cluster_features));
@@ -197,9 +214,11 @@ const char* fit(const LinearGroup& group, const DeviceDescription& device, const
   shape.kernel = *kernel;
 
   const int cluster_tiles = grid.cluster_tile_count();
-  const bool is_persistent = !plan.half_sm && split_k == 1;
-  shape.clusters = is_persistent ? std::min(cluster_tiles, resident_clusters) : cluster_tiles;
-  const packed::Layout weight{problem.weight_format, problem.n, problem.k};
+  // A grouped block takes long to start, so two on an SM loop over tiles too.
+  const bool is_persistent = (!plan.half_sm || group.is_grouped()) && split_k == 1;
+  const int places = (plan.half_sm ? 2 : 1) * resident_clusters;
+  shape.clusters = is_persistent ? std::min(cluster_tiles, places) : cluster_tiles;
+  const packed::Layout weight{problem.weight_format, group.weight_rows(problem), problem.k};
   shape.format = problem.weight_format;
   shape.activates = problem.activation != Activation::kNone;
   shape.adds_residual = problem.has_residual();
@@ -217,14 +236,33 @@ const char* fit(const LinearGroup& group, const DeviceDescription& device, const
                        .tiles_per_block = ceil_div(cluster_tiles, shape.clusters),
                        .k_tiles_per_stage = plan.stage_k / k_tile_depth(operands_of(group)),
                        .budget_bytes = plan.half_sm ? kHalfSmSharedBytes : kFullSmSharedBytes,
-                       .batch_invariant = problem.batch_invariant});
+                       .batch_invariant = problem.batch_invariant,
+                       .groups = group.stack().groups});
   if (!storage) return "it does not fit in shared memory";
   shape.storage = *storage;
   shape.weight_piece_bytes = weight_piece_bytes(group, shape);
   count_repacked_bytes(group, shape);
-  shape.loads_x_by_stage = code_bits(problem.weight_format.encoding) == 4 &&
+  shape.loads_x_by_stage = !group.is_grouped() && code_bits(problem.weight_format.encoding) == 4 &&
                            problem.k % kTileK == 0 &&
                            problem.m <= std::min(grid.tile.tokens, 2 * kFragmentTokens);
+  return nullptr;
+}
+
+// A grouped product has no workspace for copies.
+const char* stack_obstacle(const LinearGroup& group) {
+  const LinearProblem& layer = group.first();
+  const WeightStack& stack = group.stack();
+  if (stack.groups > kMostGroups) return "the Hopper kernel takes up to 1024 groups";
+  if (layer.k % 8 != 0 || !layer.x.has_aligned_rows() || layer.x.stride > kMaxExtent ||
+      layer.weight.alignment_bytes < 16 || stack.matrix_stride_bytes % 16 != 0) {
+    return "the Hopper kernel needs a grouped product's K in eights, and its rows on 16-byte "
+           "boundaries";
+  }
+  const int unit = layer.weight_format.is_dense() ? 8 : packed::kStripRows;
+  if (group.is_gated() && (layer.n % unit != 0 || 2 * layer.n > kMaxExtent)) {
+    return "the Hopper kernel needs a gated stack's outputs in eights, or in sixteens if it is "
+           "packed";
+  }
   return nullptr;
 }
 
@@ -283,7 +321,8 @@ const char* obstacle(const LinearGroup& group, const DeviceDescription& device) 
     if (std::min({layer.m, layer.n, layer.k}) == 0) return "there is nothing to multiply";
     if (layer.weight_format.is_dense()) continue;
     if (!layer.weight.has_aligned_rows()) return "a packed weight must be aligned to 16 bytes";
-    if (layer.weight.stride < packed::Layout{layer.weight_format, layer.n, layer.k}.total_bytes()) {
+    if (layer.weight.stride <
+        packed::Layout{layer.weight_format, group.weight_rows(layer), layer.k}.total_bytes()) {
       return "a packed weight has fewer bytes than its format and shape need";
     }
   }
@@ -300,7 +339,7 @@ const char* obstacle(const LinearGroup& group, const DeviceDescription& device) 
   if (first.keeps_slope && (!first.weight_format.is_dense() || has_segments(group))) {
     return "no kernel keeps the slopes of a packed layer, or of one whose K has segments";
   }
-  return nullptr;
+  return group.is_grouped() ? stack_obstacle(group) : nullptr;
 }
 
 const char* lay_out(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
@@ -318,7 +357,7 @@ const char* lay_out(const LinearGroup& group, const DeviceDescription& device, c
   if (best.is_transposed && fit(group, device, plan, kTransposedWeights, shape) == nullptr) {
     return nullptr;
   }
-  return fit(group, device, plan, {best.operands}, shape);
+  return fit(group, device, plan, group.is_grouped() ? best : WeightPathKind{best.operands}, shape);
 }
 
 std::int64_t repacked_stride(const LinearProblem& problem) { return round_up(problem.k, kTileK); }

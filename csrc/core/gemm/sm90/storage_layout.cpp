@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "torch_ops/core/gemm/sm90/group_table.h"
+
 namespace torch_ops::sm90 {
 namespace {
 
@@ -82,12 +84,14 @@ std::optional<StorageLayout> lay_out_storage(const StorageNeeds& needs) {
   const int mma_tiles = needs.kernel.budget.consumers * needs.kernel.budget.mma_tiles;
   const int split_k = grid.cluster.split_k;
   const int k_tiles = ceil_div(grid.k_tiles, split_k);
-  const int budget_bytes = needs.budget_bytes - static_cast<int>(sizeof(Barriers));
   const bool is_ping_pong = needs.kernel.is_ping_pong();
   const bool is_persistent = needs.tiles_per_block > 1 || is_ping_pong;
 
   StorageLayout layout{};
-  auto& [ring, partials, output, barriers_offset] = layout;
+  auto& [ring, partials, output, barriers_offset, group_table_bytes] = layout;
+  group_table_bytes = needs.groups > 0 ? GroupTable::bytes_for(needs.groups) : 0;
+  const int budget_bytes =
+      needs.budget_bytes - static_cast<int>(sizeof(Barriers)) - group_table_bytes;
   ring = lay_out_stage(needs, k_tiles);
   partials.fragments = ceil_div(grid.tile.tokens / kFragmentTokens, split_k);
   const int partials_bytes = split_k == 1 ? 0

@@ -32,15 +32,21 @@ struct PackedRows {
   int strips;
   int spans;
   int escape_capacity;
+  std::int64_t matrix_stride_bytes;  // In a stack.
 
-  __device__ __forceinline__ const std::uint32_t* escapes(int strip, int span) const {
-    const auto* table = reinterpret_cast<const std::uint32_t*>(data + strips * packed::kStripRows);
+  __device__ __forceinline__ const char* of_matrix(int matrix) const {
+    return data + matrix * matrix_stride_bytes;
+  }
+  __device__ __forceinline__ const std::uint32_t* escapes(int matrix, int strip, int span) const {
+    const auto* table =
+        reinterpret_cast<const std::uint32_t*>(of_matrix(matrix) + strips * packed::kStripRows);
     return table + std::int64_t{strip * spans + span} * escape_capacity;
   }
 };
 
 struct Strip {
   const PackedRows& rows;
+  int matrix;
   int in_tile;
   int in_weight;
   int first_k;  // The k-tile at which the block starts.
@@ -48,14 +54,14 @@ struct Strip {
 
   template <class Value>
   __device__ __forceinline__ const Value* row_values() const {
-    return reinterpret_cast<const Value*>(rows.data) + in_weight * packed::kStripRows;
+    return reinterpret_cast<const Value*>(rows.of_matrix(matrix)) + in_weight * packed::kStripRows;
   }
 
   // Prefetches what Decoder::begin() reads.
   __device__ __forceinline__ void prefetch_to_l2(WeightEncoding encoding) const {
     if (encoding == WeightEncoding::kLossless) {
       device::prefetch_to_l2(row_values<std::uint8_t>());
-      device::prefetch_to_l2(rows.escapes(in_weight, first_k / packed::kSpanTiles));
+      device::prefetch_to_l2(rows.escapes(matrix, in_weight, first_k / packed::kSpanTiles));
     } else {
       device::prefetch_to_l2(row_values<float>());
       device::prefetch_to_l2(row_values<float>() + packed::kStripRows / 2);

@@ -12,6 +12,7 @@ class Escapes {
  public:
   __device__ __forceinline__ void begin(const Strip& strip, int lane) {
     rows_ = &strip.rows;
+    matrix_ = strip.matrix;
     strip_ = strip.in_weight;
     lane_ = lane;
     const int span = strip.first_k / packed::kSpanTiles;
@@ -61,10 +62,11 @@ class Escapes {
     next_first_ = first;
     next_window_ = packed::kNoEscape;
     load_if(span < rows_->spans && lane_ < kWindow && index < rows_->escape_capacity, next_window_,
-            rows_->escapes(strip_, span) + index);
+            rows_->escapes(matrix_, strip_, span) + index);
   }
 
   const PackedRows* rows_;
+  int matrix_;
   int strip_;
   int lane_;
   std::uint32_t escape_ = packed::kNoEscape;

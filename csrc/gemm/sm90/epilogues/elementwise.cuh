@@ -38,7 +38,7 @@ __device__ __forceinline__ void prefetch_bias(const typename Config::Element* bi
   }
 }
 
-template <class Config>
+template <class Config, int kWeight = 0>
 __device__ __forceinline__ void add_bias(const typename Config::Element* bias, WorkTile tile,
                                          int consumer, typename Config::Accumulators& sums) {
   if (bias == nullptr) return;
@@ -52,7 +52,9 @@ __device__ __forceinline__ void add_bias(const typename Config::Element* bias, W
   }
   for_each_pair<Config>(tile, [&](int mma, int /*token*/, int first) {
 #pragma unroll
-    for (int i = 0; i < kPairSums; ++i) sums[mma][first + i] += addends[mma][i / 2 % 2];
+    for (int i = 0; i < kPairSums; ++i) {
+      sums[kWeight * Config::kOutputTiles + mma][first + i] += addends[mma][i / 2 % 2];
+    }
   });
 }
 

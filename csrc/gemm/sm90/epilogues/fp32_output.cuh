@@ -7,19 +7,20 @@
 namespace torch_ops::sm90 {
 
 // Registers take only constant indices, so this is a binary search in code.
-template <class Config, int kFirst = 0, int kEnd = Config::kFragments / 2 * Config::kOutputTiles>
+template <class Config, int kWeight = 0, int kFirst = 0,
+          int kEnd = Config::kFragments / 2 * Config::kOutputTiles>
 __device__ __forceinline__ void pick_pair(const typename Config::Accumulators& sums, int index,
                                           float (&values)[kPairSums]) {
   constexpr int kMiddle = (kFirst + kEnd) / 2;
   if constexpr (kFirst + 1 == kEnd) {
-    const float* first =
-        &sums[kFirst % Config::kOutputTiles][kFirst / Config::kOutputTiles * kPairSums];
+    const float* first = &sums[kWeight * Config::kOutputTiles + kFirst % Config::kOutputTiles]
+                              [kFirst / Config::kOutputTiles * kPairSums];
 #pragma unroll
     for (int i = 0; i < kPairSums; ++i) values[i] = opaque(first[i]);
   } else if (index < kMiddle) {
-    pick_pair<Config, kFirst, kMiddle>(sums, index, values);
+    pick_pair<Config, kWeight, kFirst, kMiddle>(sums, index, values);
   } else {
-    pick_pair<Config, kMiddle, kEnd>(sums, index, values);
+    pick_pair<Config, kWeight, kMiddle, kEnd>(sums, index, values);
   }
 }
 

@@ -40,11 +40,12 @@ void describe_outputs(const Launch& launch, OutputParams<kOutputs>& params,
   const TileGrid& grid = launch.shape.grid;
   const std::span<const LinearProblem> outputs = launch.group.outputs();
   params.is_aligned = launch.shape.has_aligned_outputs;
-  // TMA stores pay when there is a next tile to get on with. Their box is a whole MMA tile wide.
-  params.uses_tma = params.is_aligned && outputs[0].out_dtype == outputs[0].dtype &&
-                    grid.cluster_tile_count() > launch.shape.clusters &&
-                    grid.tile.features % kMmaFeatures == 0 && grid.cluster.split_k == 1 &&
-                    !kKernels[launch.shape.kernel].is_ping_pong();
+  // TMA stores pay when there is a next tile to get on with. Their box is a whole MMA tile wide,
+  // and would reach into the next group's rows.
+  params.uses_tma =
+      params.is_aligned && !launch.group.is_grouped() && outputs[0].out_dtype == outputs[0].dtype &&
+      grid.cluster_tile_count() > launch.shape.clusters && grid.tile.features % kMmaFeatures == 0 &&
+      grid.cluster.split_k == 1 && !kKernels[launch.shape.kernel].is_ping_pong();
   const int borrowed =
       std::min(launch.shape.storage.output_buffer.borrowed_tokens, grid.tile.tokens);
   const int box_tokens[] = {borrowed, grid.tile.tokens - borrowed};
@@ -135,7 +136,7 @@ class OutputBuffer {
   }
 
   __device__ __forceinline__ void write_out(const OutputMaps<kOutputs>* maps) const {
-    const bool uses_tma = !Config::kIsPingPong && params_.uses_tma;
+    const bool uses_tma = !Config::kIsPingPong && !Config::kIsGrouped && params_.uses_tma;
     // TMA reads the buffer next, or refills the borrowed stage.
     if (uses_tma || borrowed_tokens() > 0) tma::publish_shared_writes();
     sync_consumer(team_ + consumer());

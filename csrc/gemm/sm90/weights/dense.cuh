@@ -11,7 +11,10 @@ struct RowMajor {
   using Maps = OperandMaps;
 
   static Maps map(Launch& launch, const void* weight, const LinearProblem& layer) {
-    return launch.map_dense_operand(weight, layer.weight, layer.n, launch.shape.grid.tile.features);
+    const runtime::TmaMatrix matrix =
+        launch.dense_operand(weight, layer.weight, launch.group.weight_rows(layer));
+    return OperandMaps::of(launch.stacked(matrix), {launch.shape.grid.tile.features, kTileK},
+                           layer.n);
   }
   static __device__ __forceinline__ const CUtensorMap& choose(const Maps& maps, bool is_edge) {
     return maps.choose(is_edge);
@@ -69,7 +72,8 @@ template <class Config, class Scheduler, class Order = RowMajor, class XOrder = 
 class DenseWeights {
  public:
   // A gated layer's up weight follows its gate's.
-  static constexpr int kMatrices = Scheduler::kOutputs * Scheduler::kTerms * Config::kWeights;
+  static constexpr int kMatrices =
+      Config::kIsGrouped ? 1 : Scheduler::kOutputs * Scheduler::kTerms * Config::kWeights;
 
   struct Params {
     int prefetched_k_tiles;
@@ -100,7 +104,7 @@ class DenseWeights {
   // so nothing goes further than L2.
   __device__ __forceinline__ void prefetch_to_l2(WorkTile tile) const {
     const KRange range = block_.k_range;
-    const bool is_first_reader = tile.first_token == 0 && tile.features > 0;
+    const bool is_first_reader = (Config::kIsGrouped || tile.first_token == 0) && tile.features > 0;
     const int end =
         range.first + (is_first_reader ? min(range.count, params_.prefetched_k_tiles) : 0);
     const CachePolicy policy = cache_policy(params_.evict_first);
@@ -108,8 +112,8 @@ class DenseWeights {
 #pragma unroll 1
       for (int k = range.first; k < end; ++k) {
         for (int w = 0; w < Config::kWeights; ++w) {
-          Order::for_each_box(tile, k, [&](int /*offset*/, int column, int row) {
-            tma::prefetch_to_l2(map(tile, w), column, row, policy);
+          for_each_box(tile, w, k, [&](int /*offset*/, auto... at) {
+            tma::prefetch_to_l2(map(tile, w), at..., policy);
           });
         }
       }
@@ -127,8 +131,8 @@ class DenseWeights {
         producer.load_tile(bytes, [&](KTile k_tile, int k, auto copy) {
           const Term term = scheduler.term_at(k);
           for (int w = 0; w < Config::kWeights; ++w) {
-            Order::for_each_box(tile, term.k, [&](int offset, int column, int row) {
-              copy(k_tile.weight(w) + offset, map(tile, w + term.index), column, row);
+            for_each_box(tile, w, term.k, [&](int offset, auto... at) {
+              copy(k_tile.weight(w) + offset, map(tile, w + term.index), at...);
             });
           }
         });
@@ -142,8 +146,20 @@ class DenseWeights {
   }
 
  private:
+  // Calls visit(offset in shared memory, coordinates...).
+  __device__ __forceinline__ void for_each_box(WorkTile tile, int weight, int k, auto visit) const {
+    const WorkTile rows = Config::weight_rows(block_.grid, tile, weight);
+    Order::for_each_box(rows, k, [&](int offset, int column, int row) {
+      if constexpr (Config::kIsGrouped) {
+        visit(offset, int3{column, row, tile.group});
+      } else {
+        visit(offset, column, row);
+      }
+    });
+  }
+
   __device__ __forceinline__ const CUtensorMap& map(WorkTile tile, int weight) const {
-    return Order::choose(maps_.weights[tile.layer + weight],
+    return Order::choose(maps_.weights[Config::matrix_of(tile, weight)],
                          tile.features < block_.grid.tile.features);
   }
 

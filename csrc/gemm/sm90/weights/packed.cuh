@@ -20,10 +20,8 @@ class PackedMultiplier {
   using Accumulators = typename Config::Accumulators;
   static constexpr int kStrips = Config::kMmaTiles;
   static constexpr int kVectors = code_bits(Config::kEncoding) / 4;
-  // For one fragment a warp is bound by the instructions that it issues, and mma.sync needs fewer
-  // than wgmma. The two sum alike, to the bit.
   template <int kTokens>
-  static constexpr bool kUsesWgmma = kTokens > kFragmentTokens;
+  static constexpr bool kUsesWgmma = Config::uses_wgmma(kTokens);
 
  public:
   __device__ __forceinline__ PackedMultiplier(const PackedStage& stage, int first_k, Turns turns,

@@ -51,7 +51,7 @@ class PackedLoader {
 
  public:
   // A gated layer's up weight follows its gate's.
-  static constexpr int kMatrices = Scheduler::kOutputs * Config::kWeights;
+  static constexpr int kMatrices = Config::kIsGrouped ? 1 : Scheduler::kOutputs * Config::kWeights;
 
   struct Params {
     PackedStage stage;
@@ -68,23 +68,25 @@ class PackedLoader {
 
   static void describe(Launch& launch, Params& params, Maps& maps) {
     const int k_tiles = launch.shape.storage.ring.k_tiles_per_stage;
+    const WeightStack& stack = launch.group.stack();
     params.format = launch.group.first().weight_format;
     params.prefetched_k_tiles = launch.prefetched_k_tiles();
     params.lead_k_tiles = launch.lead_k_tiles();
     params.evict_first = launch.evicts_weight_first();
     for (std::size_t i = 0; i < launch.pointers.size(); ++i) {
       const LinearProblem& layer = launch.group.layers()[i];
-      const packed::Layout layout{params.format, layer.n, layer.k};
+      const packed::Layout layout{params.format, launch.group.weight_rows(layer), layer.k};
       const char* data = static_cast<const char*>(launch.pointers[i].weight);
       params.stage = PackedStage::of(layout, Config::kOperands, launch.shape.grid.tile, k_tiles);
       params.rows[i] = {data + layout.rows_offset(), static_cast<int>(layout.strips()),
                         static_cast<int>(layout.spans()),
-                        static_cast<int>(layout.escape_capacity(layer.weight.stride))};
-      maps.codes[i] = map_codes(data, layout, params.stage.strips, k_tiles * kCodeTiles);
+                        static_cast<int>(layout.escape_capacity(layer.weight.stride)),
+                        stack.matrix_stride_bytes};
+      maps.codes[i] = map_codes(data, layout, params.stage.strips, k_tiles * kCodeTiles, stack);
       if (!params.format.has_groups()) continue;
       maps.groups[i] = map_rows(data + layout.groups_offset(), layout.groups(),
                                 layout.strips() * layout.group_bytes(), params.stage.groups,
-                                params.stage.strips * layout.group_bytes());
+                                params.stage.strips * layout.group_bytes(), stack);
     }
   }
 
@@ -95,14 +97,14 @@ class PackedLoader {
   __device__ __forceinline__ int arrivals() const { return 1; }
 
   __device__ __forceinline__ void prefetch_descriptors(WorkTile tile) const {
-    for_each_box(tile, 0, [](int /*offset*/, const CUtensorMap& map, int3 /*at*/) {
+    for_each_box(tile, 0, [](int /*offset*/, const CUtensorMap& map, auto /*at*/) {
       tma::prefetch_descriptor(map);
     });
   }
 
   // As for dense weights, nothing goes further than L2.
   __device__ __forceinline__ void prefetch_to_l2(WorkTile tile) const {
-    if (tile.first_token > 0 || tile.features == 0) return;
+    if ((!Config::kIsGrouped && tile.first_token > 0) || tile.features == 0) return;
     const KRange range = block_.k_range;
     const int end = range.first + min(range.count, params_.prefetched_k_tiles);
     const CachePolicy policy = cache_policy(params_.evict_first);
@@ -110,7 +112,7 @@ class PackedLoader {
     if (elect_one_lane()) {
 #pragma unroll 1
       for (int k = range.first; k < end; k += block_.storage.layout().ring.k_tiles_per_stage) {
-        for_each_box(tile, k, [&](int /*offset*/, const CUtensorMap& map, int3 at) {
+        for_each_box(tile, k, [&](int /*offset*/, const CUtensorMap& map, auto at) {
           tma::prefetch_to_l2(map, at, policy);
         });
       }
@@ -121,9 +123,11 @@ class PackedLoader {
   static constexpr int kWordBytes = 8;  // The element of the tensor maps.
 
   static CUtensorMap map_rows(const void* data, std::int64_t rows, std::int64_t row_bytes,
-                              int box_rows, int box_bytes) {
+                              int box_rows, int box_bytes, const WeightStack& stack = {}) {
+    const runtime::TmaDimension matrices{std::max(stack.groups, 1), 1,
+                                         stack.groups > 0 ? stack.matrix_stride_bytes : row_bytes};
     return runtime::tensor_map(data, {{{row_bytes / kWordBytes, box_bytes / kWordBytes},
-                                       {1, 1, row_bytes},
+                                       matrices,
                                        {rows, box_rows, row_bytes}}});
   }
 
@@ -144,7 +148,7 @@ class PackedLoader {
         is_first = false;
         producer.load_tile_by_stages(
             tile.features > 0 ? bytes : 0, [&](SharedAddress stage, int k, auto copy) {
-              for_each_box(tile, k, [&](int offset, const CUtensorMap& map, int3 at) {
+              for_each_box(tile, k, [&](int offset, const CUtensorMap& map, auto at) {
                 copy(stage + offset, map, at);
               });
               load_more(tile, stage, k, copy);
@@ -157,10 +161,15 @@ class PackedLoader {
 
   // A warp beyond the tile's features repeats the last strip. Its sums are never stored.
   __device__ __forceinline__ Strip strip_of(WorkTile tile, int weight, int index) const {
-    const PackedRows& rows = params_.rows[tile.layer + weight];
+    const PackedRows& rows = params_.rows[Config::matrix_of(tile, weight)];
     const int in_tile = min(index, params_.stage.strips - 1);
-    const int in_weight = min(tile.first_feature / packed::kStripRows + in_tile, rows.strips - 1);
-    return {rows, in_tile, in_weight, block_.k_range.first, params_.format.has_zero_points};
+    const int in_weight = min(first_strip(tile, weight) + in_tile, rows.strips - 1);
+    return {rows,
+            Config::kIsGrouped ? tile.group : 0,
+            in_tile,
+            in_weight,
+            block_.k_range.first,
+            params_.format.has_zero_points};
   }
 
   // This warp's, in one of its consumer's MMA tiles.
@@ -175,11 +184,19 @@ class PackedLoader {
 
  private:
   static CUtensorMap map_codes(const char* data, const packed::Layout& layout, int strips,
-                               int code_tiles) {
+                               int code_tiles, const WeightStack& stack) {
     const int bytes = layout.k_tile_bytes();
-    return runtime::tensor_map(data, {{{bytes / kWordBytes, bytes / kWordBytes},
-                                       {layout.strips(), strips, layout.k_tiles() * bytes},
-                                       {layout.k_tiles(), code_tiles, bytes}}});
+    const std::array<runtime::TmaDimension, 3> matrix{
+        {{bytes / kWordBytes, bytes / kWordBytes},
+         {layout.strips(), strips, layout.k_tiles() * bytes},
+         {layout.k_tiles(), code_tiles, bytes}}};
+    if (stack.groups == 0) return runtime::tensor_map(data, matrix);
+    return runtime::stacked_tensor_map(data, matrix, {stack.groups, 1, stack.matrix_stride_bytes});
+  }
+
+  __device__ __forceinline__ int first_strip(WorkTile tile, int weight) const {
+    const unsigned row = Config::weight_rows(block_.grid, tile, weight).first_feature;
+    return row / packed::kStripRows;
   }
 
   // What the consumers read from global memory when they begin a tile. A lane takes a strip.
@@ -196,13 +213,18 @@ class PackedLoader {
   // Calls visit(offset in the stage, map, coordinates) for the stage that starts at k-tile k.
   __device__ __forceinline__ void for_each_box(WorkTile tile, int k, auto visit) const {
     const PackedStage& stage = params_.stage;
-    const int strip = static_cast<unsigned>(tile.first_feature) / packed::kStripRows;
     for (int w = 0; w < Config::kWeights; ++w) {
-      visit(stage.codes_of(w), maps_.codes[tile.layer + w], {0, strip, k * kCodeTiles});
+      const int matrix = Config::matrix_of(tile, w);
+      const int strip = first_strip(tile, w);
+      if constexpr (Config::kIsGrouped) {
+        visit(stage.codes_of(w), maps_.codes[matrix], int4{0, strip, k * kCodeTiles, tile.group});
+      } else {
+        visit(stage.codes_of(w), maps_.codes[matrix], int3{0, strip, k * kCodeTiles});
+      }
       if (stage.groups == 0) continue;
-      visit(stage.groups_of(w), maps_.groups[tile.layer + w],
-            {strip * (stage.group_bytes / kWordBytes), 0,
-             (k >> stage.group_shift) * stage.groups_per_step});
+      visit(stage.groups_of(w), maps_.groups[matrix],
+            int3{strip * (stage.group_bytes / kWordBytes), Config::kIsGrouped ? tile.group : 0,
+                 (k >> stage.group_shift) * stage.groups_per_step});
     }
   }
 

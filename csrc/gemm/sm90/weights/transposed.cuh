@@ -20,8 +20,9 @@ namespace torch_ops::sm90 {
 struct ColumnMajor {
   using Maps = CUtensorMap;
 
-  static Maps map(Launch& /*launch*/, const void* weight, const LinearProblem& layer) {
-    return runtime::tensor_map({weight, layer.k, layer.n, 2 * layer.weight.stride},
+  static Maps map(Launch& launch, const void* weight, const LinearProblem& layer) {
+    const std::int64_t rows = launch.group.weight_rows(layer);
+    return runtime::tensor_map(launch.stacked({weight, layer.k, rows, 2 * layer.weight.stride}),
                                {kTileK, kMmaFeatures});
   }
   static __device__ __forceinline__ const CUtensorMap& choose(const Maps& map, bool /*is_edge*/) {

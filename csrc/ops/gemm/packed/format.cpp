@@ -32,7 +32,7 @@ void check_format_count(const char* op, at::IntArrayRef formats, std::size_t cou
 }
 
 void check_packed_weight(const char* op, ArgumentName name, const Tensor& weight,
-                         at::IntArrayRef format) {
+                         at::IntArrayRef format, bool is_stack) {
   TORCH_CHECK(format[0] == packed::kLayoutVersion, op, ": expected ", name_of(name),
               " in layout version ", packed::kLayoutVersion, ", got version ", format[0],
               ". Export the program again with this release of torch_ops.");
@@ -40,10 +40,10 @@ void check_packed_weight(const char* op, ArgumentName name, const Tensor& weight
   TORCH_CHECK(is_in_range(format) && layout.format.is_packed(), op,
               ": expected a known format for ", name_of(name), ", with N and K below 2^31, got ",
               format);
-  TORCH_CHECK(weight.scalar_type() == at::kByte && weight.dim() == 1, op, ": expected ",
-              name_of(name), " to be a vector of uint8, got ", name_of(weight.scalar_type()),
-              " of shape ", weight.sym_sizes());
-  const c10::SymInt& bytes = weight.sym_sizes()[0];
+  TORCH_CHECK(weight.scalar_type() == at::kByte && weight.dim() == (is_stack ? 2 : 1), op,
+              ": expected ", name_of(name), " to be a ", is_stack ? "matrix" : "vector",
+              " of uint8, got ", name_of(weight.scalar_type()), " of shape ", weight.sym_sizes());
+  const c10::SymInt& bytes = weight.sym_sizes().back();
   const std::int64_t least_bytes = layout.total_bytes();
   // What a lossless weight has beyond that is room for escapes.
   TORCH_CHECK(layout.is_lossless() ? bytes.sym_ge(least_bytes).expect_true(__FILE__, __LINE__)

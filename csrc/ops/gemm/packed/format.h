@@ -15,9 +15,10 @@ inline constexpr std::size_t kFormatInts = 8;
 // Raises unless `count` weights have a format each.
 void check_format_count(const char* op, at::IntArrayRef formats, std::size_t count);
 
-// Raises unless it is a format that this release knows, and the tensor has the bytes for it.
+// Raises unless it is a format that this release knows, and the tensor has the bytes for it:
+// in each of its rows, if it is a stack.
 void check_packed_weight(const char* op, ArgumentName name, const Tensor& weight,
-                         at::IntArrayRef format);
+                         at::IntArrayRef format, bool is_stack = false);
 
 // Of formats that lie end to end. It and those below take what has been checked.
 inline at::IntArrayRef format_at(at::IntArrayRef formats, std::size_t index) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "torch_ops/core/gemm/linear_problem.h"
+#include "torch_ops/core/gemm/weight_stack.h"
 
 namespace torch_ops {
 
@@ -29,7 +30,16 @@ class LinearGroup {
   // to kMaxLayers, which may differ in k, x and weight, and have no epilogue.
   static LinearGroup summed(std::span<const LinearProblem> terms);
 
+  // One layer whose weight and bias are stacks, with no residual or wider output. Its m counts the
+  // rows of all groups, and its n the outputs. Only a gated one has an activation.
+  static LinearGroup grouped(const LinearProblem& layer, const WeightStack& stack);
+
   [[nodiscard]] bool is_gated() const { return kind_ == Kind::kGated; }
+  [[nodiscard]] bool is_grouped() const { return stack_.groups > 0; }
+  [[nodiscard]] const WeightStack& stack() const { return stack_; }
+  [[nodiscard]] std::int64_t weight_rows(const LinearProblem& layer) const {
+    return stack_.gate_rows == GateRows::kNone ? layer.n : 2 * layer.n;
+  }
   // Only then do the layers not read the same x.
   [[nodiscard]] bool is_summed() const { return kind_ == Kind::kSummed; }
   // For what all layers share.
@@ -52,7 +62,8 @@ class LinearGroup {
   [[nodiscard]] std::int64_t largest_n() const;
 
   bool operator==(const LinearGroup& other) const {
-    return kind_ == other.kind_ && std::ranges::equal(layers(), other.layers());
+    return kind_ == other.kind_ && stack_ == other.stack_ &&
+           std::ranges::equal(layers(), other.layers());
   }
 
  private:
@@ -61,6 +72,7 @@ class LinearGroup {
   std::array<LinearProblem, kMaxLayers> layers_;
   std::size_t size_ = 1;
   Kind kind_ = Kind::kSiblings;
+  WeightStack stack_;
 };
 
 }  // namespace torch_ops

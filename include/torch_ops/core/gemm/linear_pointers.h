@@ -1,5 +1,7 @@
 #pragma once
 
+#include "torch_ops/core/gemm/weight_stack.h"
+
 namespace torch_ops {
 
 // Where a LinearProblem's operands lie. They must be aligned as the problem says. `out` may be
@@ -11,6 +13,7 @@ struct LinearPointers {
   const void* residual = nullptr;
   void* out = nullptr;
   void* slope = nullptr;  // A contiguous [m, n] in x's dtype, aligned to 16 bytes.
+  Routing routing{};      // Of a grouped product.
 };
 
 }  // namespace torch_ops

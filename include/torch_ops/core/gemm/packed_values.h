@@ -118,6 +118,27 @@ class Decoder {
     while (1 << group_shift_ < job.layout.format.group_size) ++group_shift_;
   }
 
+  // For another matrix of a stack.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE Decoder further(std::int64_t bytes) const {
+    Decoder other = *this;
+    other.codes_ += bytes;
+    other.groups_ += bytes;
+    other.rows_ += bytes;
+    other.escapes_ += bytes;
+    return other;
+  }
+
+  // For another part of the weight.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE Decoder aimed_at(Range rows, Range columns, Element* out,
+                                                       std::int64_t out_stride) const {
+    Decoder other = *this;
+    other.job_.rows = rows;
+    other.job_.columns = columns;
+    other.job_.out = out;
+    other.job_.out_stride = out_stride;
+    return other;
+  }
+
   [[nodiscard]] TORCH_OPS_HOST_DEVICE const Unpacking& job() const { return job_; }
   [[nodiscard]] TORCH_OPS_HOST_DEVICE std::int64_t escape_capacity() const {
     return escape_capacity_;

@@ -40,8 +40,15 @@ inline constexpr WeightPathKind kSegmentedWeights{.sums_segments = true};
 inline constexpr WeightPathKind kPackedWeights{Operands::kDecoded};
 inline constexpr WeightPathKind kFloat8Weights{Operands::kFloat8};
 
-enum class SchedulerKind : std::uint8_t { kOneLayer, kSiblings, kSummed };
-enum class EpilogueKind : std::uint8_t { kStandard, kBias, kGated, kWithSlope, kGatedWithSlopes };
+enum class SchedulerKind : std::uint8_t { kOneLayer, kSiblings, kSummed, kGrouped };
+enum class EpilogueKind : std::uint8_t {
+  kStandard,
+  kBias,
+  kGated,
+  kWithSlope,
+  kGatedWithSlopes,
+  kStackedGate
+};
 
 // The accumulators' shape, which sets the register count. The tile's size within that, the stages,
 // the cluster and the split are run-time arguments.
@@ -76,7 +83,8 @@ struct KernelRow {
 
   // A gated consumer's two MMA tiles are the same features of the gate and the up weight.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int weights_per_tile() const {
-    return epilogue == EpilogueKind::kGated || epilogue == EpilogueKind::kGatedWithSlopes ? 2 : 1;
+    using enum EpilogueKind;
+    return epilogue == kGated || epilogue == kGatedWithSlopes || epilogue == kStackedGate ? 2 : 1;
   }
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool keeps_slopes() const {
     return epilogue == EpilogueKind::kWithSlope || epilogue == EpilogueKind::kGatedWithSlopes;
@@ -91,9 +99,16 @@ struct KernelRow {
     return weights.operands == Operands::kDecoded && budget.consumers == 2 &&
            budget.mma_tiles == 1 && budget.blocks_per_sm > 1;
   }
-  // After the consumers come x's producer warp and the weight's, or its copier warps.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool is_grouped() const {
+    return scheduler == SchedulerKind::kGrouped;
+  }
+  // A grouped kernel gathers x, up to 64 rows with each warp.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int x_warps() const {
+    return is_grouped() && budget.max_tokens > 64 ? 3 : 1;
+  }
+  // After the consumers come the producer warps of x and of the weight, or its copier warps.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int threads(bool with_copiers = false) const {
-    const int producers = (1 + (with_copiers ? weights.copier_warps : 1)) * kWarpThreads;
+    const int producers = (x_warps() + (with_copiers ? weights.copier_warps : 1)) * kWarpThreads;
     // setmaxnreg acts on whole warpgroups.
     return budget.teams * budget.consumers * kWarpgroupThreads +
            (budget.consumer_registers > 0 ? kWarpgroupThreads : producers);
@@ -177,6 +192,21 @@ inline constexpr auto kKernels = [] {
       KernelRow{kDenseWeights, kOneLayer, kGatedWithSlopes, kPingPong, {16, 16}},
       KernelRow{kTransposedWeights, kSummed, kBias, {2, 1, 256, 1}, {32, 16}},
       KernelRow{kBothTransposed, kSiblings, kStandard, {2, 1, 256, 1}, {64, 64}},
+
+      // Grouped products. Gathering takes registers, so their consumers get fewer.
+      KernelRow{kDenseWeights, kGrouped, kBias, {2, 1, 64, 2}},
+      KernelRow{kDenseWeights, kGrouped, kBias, {2, 2, 192, 1, 232}, {16, 16}},
+      KernelRow{kDenseWeights, kGrouped, kBias, {1, 2, 192, 1, 232, 2}, {16, 16}},
+      KernelRow{kDenseWeights, kGrouped, kStackedGate, {1, 2, 64, 2}},
+      KernelRow{kDenseWeights, kGrouped, kStackedGate, {2, 2, 192, 1, 232}, {16, 16}},
+      KernelRow{kTransposedWeights, kGrouped, kBias, {2, 1, 64, 2}, {16, 16}},
+      KernelRow{kTransposedWeights, kGrouped, kBias, {2, 2, 192, 1, 232}, {32, 32}},
+      KernelRow{kTransposedWeights, kGrouped, kStackedGate, {1, 2, 64, 2}, {16, 16}},
+      KernelRow{kTransposedWeights, kGrouped, kStackedGate, {2, 2, 192, 1, 232}, {32, 32}},
+      KernelRow{kPackedWeights, kGrouped, kBias, {2, 1, 64, 2}, {8, 16}},
+      KernelRow{kPackedWeights, kGrouped, kBias, {2, 2, 144, 1, 232}, {48, 48}},
+      KernelRow{kPackedWeights, kGrouped, kStackedGate, {1, 2, 64, 2}, {8, 16}},
+      KernelRow{kPackedWeights, kGrouped, kStackedGate, {2, 2, 144, 1, 232}, {48, 48}},
   };
 }();
 

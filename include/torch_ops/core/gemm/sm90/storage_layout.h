@@ -1,7 +1,7 @@
 // A block's shared memory. Its sizes are run-time values, so the host lays it out here, and the
 // kernel's SharedStorage turns the layout into typed views.
 //
-//   | stage 0 | stage 1 | ... | partial sums, or output buffer | barriers |
+//   | stage 0 | stage 1 | ... | partial sums, or output buffer | barriers | (group table) |
 //
 //   a stage  = | k-tile | k-tile | ...
 //   a k-tile = | weight | (up weight) | x |
@@ -82,9 +82,10 @@ struct StorageLayout {
   PartialsLayout partials;
   OutputBufferLayout output_buffer;
   int barriers_offset;
+  int group_table_bytes = 0;
 
   [[nodiscard]] constexpr int total_bytes() const {
-    return barriers_offset + static_cast<int>(sizeof(Barriers));
+    return barriers_offset + static_cast<int>(sizeof(Barriers)) + group_table_bytes;
   }
 };
 
@@ -96,6 +97,7 @@ struct StorageNeeds {
   int k_tiles_per_stage;  // At most.
   int budget_bytes;
   bool batch_invariant = false;
+  int groups = 0;
 };
 
 // Nothing if the budget does not hold a working ring.

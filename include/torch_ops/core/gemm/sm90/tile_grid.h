@@ -20,6 +20,7 @@ struct WorkTile {
   int first_token;
   int tokens;
   int layer = 0;  // Whose features these are.
+  int group = 0;  // Whose tokens, in a grouped product.
 };
 
 // In k-tiles.
@@ -56,27 +57,30 @@ struct TileGrid {
   int k_tiles;
   Extent tile;
   ClusterShape cluster;
-  Extent cluster_tiles;
+  Extent cluster_tiles;  // For a grouped product, the most that any routing needs.
   int raster_width;
+  bool interleaves_gate = false;  // See GateRows::kEven.
 
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int cluster_tile_count() const {
     return cluster_tiles.features * cluster_tiles.tokens;
   }
 
+  // Where a cluster tile lies, if there are `steps` of them along the tokens.
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr Extent raster(int cluster_tile, int steps) const {
+    // Decode kernels are short enough to feel two divisions.
+    if (steps <= 1) return {cluster_tile, 0};
+    const int group = cluster_tile / (raster_width * steps);
+    const int within = cluster_tile - group * raster_width * steps;
+    const int width = clipped_size(group * raster_width, raster_width, cluster_tiles.features);
+    const int step = within / width;
+    return {group * raster_width + within - step * width, group % 2 == 0 ? step : steps - 1 - step};
+  }
+
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr WorkTile work_tile(int cluster_tile,
                                                                    ClusterCoord coord) const {
-    int along_features = cluster_tile;
-    int along_tokens = 0;
-    if (cluster_tiles.tokens > 1) {  // Decode kernels are short enough to feel two divisions.
-      const int group = cluster_tile / (raster_width * cluster_tiles.tokens);
-      const int within = cluster_tile - group * raster_width * cluster_tiles.tokens;
-      const int width = clipped_size(group * raster_width, raster_width, cluster_tiles.features);
-      const int step = within / width;
-      along_features = group * raster_width + within - step * width;
-      along_tokens = group % 2 == 0 ? step : cluster_tiles.tokens - 1 - step;
-    }
-    const int feature = (along_features * cluster.along_features() + coord.feature) * tile.features;
-    const int token = (along_tokens * cluster.along_tokens + coord.token) * tile.tokens;
+    const Extent place = raster(cluster_tile, cluster_tiles.tokens);
+    const int feature = (place.features * cluster.along_features() + coord.feature) * tile.features;
+    const int token = (place.tokens * cluster.along_tokens + coord.token) * tile.tokens;
     return {feature, clipped_size(feature, tile.features, problem.features), token,
             clipped_size(token, tile.tokens, problem.tokens)};
   }

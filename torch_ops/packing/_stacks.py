@@ -1,0 +1,27 @@
+"""Stacks of weights as the grouped operators take them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torch_ops.packing._products import check_dtypes_agree
+from torch_ops.packing._weight import PackedWeight, data_of, refusal
+
+
+def stack_operand(op: str, name: str, x: Tensor, stack: Tensor) -> tuple[Tensor, Sequence[int]]:
+    """The bytes and their format, or a dense stack and no format."""
+    if not isinstance(stack, PackedWeight):
+        return stack, ()
+    if stack._is_transposed:
+        raise refusal(f"its transpose as {op}'s {name}")
+    data, contents = data_of(stack), stack._contents
+    if data.dim() != (2 if contents.layout else 3):
+        raise RuntimeError(
+            f"{op}: expected {name} of shape [groups, out, in], got {[*stack.shape]}"
+        )
+    if type(x) is not Tensor or x.dtype is not contents.dtype:
+        check_dtypes_agree(op, name, x, stack)
+    if contents.layout is None:
+        return data.to(contents.dtype), ()
+    # Without the padding between matrices, which would pass for room for escapes.
+    return data.narrow(1, 0, contents.layout.nbytes), contents.operator_format
