@@ -38,8 +38,28 @@ LLAMA_3_1_8B = {
         "original_max_position_embeddings": 8192,
     },
 }
+ARCHITECTURES: dict[str, dict[str, Any]] = {
+    "Llama-3.1-8B": {"model_type": "llama", **LLAMA_3_1_8B},
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "max_position_embeddings": 40960,
+    },
+    # transformers' defaults are gpt-oss-120b's.
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+}
 # "int4" leaves the head in bfloat16, and "int4+lossless" then packs that too.
-FORMATS = ["bf16", "lossless", "int4", "int4+lossless", "fp8", "int8", "mxfp4"]
+# "mxfp4-experts" leaves attention in bfloat16 as well, as gpt-oss is published.
+FORMATS = ["bf16", "lossless", "int4", "int4+lossless", "fp8", "int8", "mxfp4", "mxfp4-experts"]
 # About 5 ms: longer than the host takes to enqueue a compiled step.
 HEAD_START_CYCLES = 10_000_000
 
@@ -54,7 +74,9 @@ class Row(NamedTuple):
         return self._replace(stock=round(self.stock, 3), ours=round(self.ours, 3))._asdict()
 
 
-def load_model(checkpoint: str | None, layers: int | None) -> Model:
+def load_model(
+    checkpoint: str | None, layers: int | None, architecture: str = "Llama-3.1-8B"
+) -> Model:
     gc.collect()  # An earlier model.
     torch.manual_seed(0)
     factory: Any = transformers.AutoModelForCausalLM
@@ -62,7 +84,7 @@ def load_model(checkpoint: str | None, layers: int | None) -> Model:
     if checkpoint:
         stock = factory.from_pretrained(checkpoint, dtype=torch.bfloat16, **changes).cuda()
     else:
-        config = transformers.AutoConfig.for_model("llama", **LLAMA_3_1_8B | changes)
+        config = transformers.AutoConfig.for_model(**ARCHITECTURES[architecture] | changes)
         with torch.device("cuda"):
             stock = factory.from_config(config, dtype=torch.bfloat16)
     stock.eval().generation_config.eos_token_id = None  # Every run writes all its tokens.
@@ -81,6 +103,8 @@ def in_format(model: Model, format: str) -> None:
     """Accelerates it, or packs it in each of the formats that ``+`` joins."""
     if format == "bf16":
         nn.accelerate(model)
+    elif format == "mxfp4-experts":
+        nn.pack(model, "mxfp4", skip="self_attn", progress=False)
     else:
         for each in format.split("+"):
             nn.pack(model, cast(Format, each), progress=False)

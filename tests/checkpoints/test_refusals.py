@@ -96,20 +96,6 @@ def test_a_bias_of_zeros_is_dropped(tmp_path):
     assert nn.from_pretrained(folder).get_submodule(LAYER).bias is None
 
 
-def test_quantised_experts(tmp_path):
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_attention_heads": 2}
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=64, num_hidden_layers=1, num_experts=2, num_experts_per_tok=1, **sizes
-    )
-    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    transformers.Qwen3MoeForCausalLM(config).save_pretrained(tmp_path)
-    stored = safetensors.load_file(tmp_path / "model.safetensors")
-    key = "model.layers.0.mlp.experts.1.up_proj.weight"
-    stored |= {key: stored[key].to(torch.float8_e4m3fn), f"{key}_scale_inv": torch.ones(1, 1)}
-    safetensors.save_file(stored, tmp_path / "model.safetensors")
-    assert_refused(tmp_path, "experts.1.up_proj.weight")
-
-
 def weights_of(settings):
     return settings["config_groups"]["group_0"]["weights"]
 

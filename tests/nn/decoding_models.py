@@ -7,6 +7,7 @@ transformers = pytest.importorskip("transformers")
 
 VOCABULARY, LAYERS, WINDOW = 320, 2, 12
 ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+MIXTURE = {"num_experts_per_tok": 3}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": WINDOW, "head_dim": 128},
@@ -14,6 +15,9 @@ FAMILIES = {
     "qwen3": ALTERNATING | {"use_sliding_window": True, "head_dim": 128},
     "phi3": {"sliding_window": WINDOW, "head_dim": 96, "partial_rotary_factor": 0.75},
     "gemma3_text": ALTERNATING | {"head_dim": 256, "final_logit_softcapping": 5.0},
+    "qwen3_moe": MIXTURE | {"num_experts": 12, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    "mixtral": MIXTURE | {"num_local_experts": 4, "sliding_window": WINDOW},
+    "gpt_oss": MIXTURE | ALTERNATING | {"num_local_experts": 6},
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)]
 

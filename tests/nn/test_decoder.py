@@ -224,7 +224,7 @@ def assert_invariant(model, length, new, batch_sizes):
         assert_equal(results[-1], results[0], f"batch {size}, padded: {is_padded}")
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "mixtral"])
 def test_batch_invariance_on_the_cpu(family):
     model = tiny_model(family, dtype=torch.bfloat16)
     nn.accelerate(model, batch_invariant=True)
@@ -238,6 +238,8 @@ def test_batch_invariance_on_the_cpu(family):
     [
         ("llama", None, {"head_dim": 128, "hidden_size": 1024, "intermediate_size": 2048}),
         ("gemma3_text", "int4", {"sliding_window": 200}),
+        ("qwen3_moe", "int4", {"hidden_size": 1024, "num_experts": 128, "num_experts_per_tok": 8}),
+        ("gpt_oss", None, {"sliding_window": 200}),
     ],
 )
 def test_batch_invariance(family, format, changes, length):

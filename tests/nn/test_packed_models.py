@@ -104,7 +104,7 @@ def test_a_mixtures_routers_are_not_rounded():
         "model.layers.0.mlp.shared_expert_gate": "a router is not rounded",
         "lm_head": "the output head is not rounded",
     }
-    assert all("self_attn" in name or "shared_expert." in name for name in packed_names(model))
+    assert all("self_attn" in name or "expert" in name for name in packed_names(model))
 
 
 @pytest.mark.parametrize("packs_first", [True, False])

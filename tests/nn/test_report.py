@@ -42,15 +42,15 @@ def test_a_dense_model_is_served_whole():
     assert not report.unserved
 
 
-def test_experts_and_routers_are_named_with_their_share():
-    report = nn.accelerate(tiny("mixtral", num_local_experts=8))
+def test_what_is_not_served_is_named_with_its_share():
+    report = nn.accelerate(tiny("mixtral", num_local_experts=8, hidden_act="tanh"))
     served, experts, routers = 2 * 4 * 64 * 64 + 32 * 64, 2 * 8 * 3 * 64 * 128, 2 * 8 * 64
-    assert report.served_share == pytest.approx(served / (served + experts + routers))
-    assert str(report).splitlines()[:4] == [
-        "Our kernels serve 8.1% of 429,056 matrix weights.",
-        "The rest is held by: 4",
-        "  model.layers.*.mlp.gate (2): 0.2%, MixtralTopKRouter is no nn.Linear",
-        "  model.layers.*.mlp.experts (2): 91.6%, MixtralExperts is no nn.Linear",
+    assert report.served_share == pytest.approx((served + routers) / (served + experts + routers))
+    assert str(report).splitlines()[:3] == [
+        "Our kernels serve 8.4% of 429,056 matrix weights.",
+        "The rest is held by: 2",
+        "  model.layers.*.mlp.experts (2): 91.6%, MixtralExperts has a gate or an activation that "
+        "we do not know",
     ]
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
+from torch_ops.nn import _experts, _routers
 from torch_ops.nn._class_change import change_class, reaches_class_forward
 from torch_ops.nn._fused_forward import CannotFuse, fuse, original_class
 from torch_ops.nn._linear import Linear, is_ordinary
@@ -17,7 +18,7 @@ from torch_ops.packing import PackedWeight
 
 
 def accelerate(model: Module, *, batch_invariant: bool = False) -> Report:
-    """Runs the model's linear layers on ``torch_ops``, and fuses those that provably can be.
+    """Runs the model's linear layers and experts on ``torch_ops``, and fuses what provably can be.
 
     The modules and their parameters stay the same objects, and no weight is copied. Calling it
     again takes in new layers, such as adapters, and sets the mode anew.
@@ -50,13 +51,15 @@ def accelerate_as(function: str, model: Module, batch_invariant: bool) -> Report
             survey.add_layer(name, module)
     for name, module in model.named_modules():
         _fuse_children(name, module, survey)
+    _take_over_mixtures(model, batch_invariant, survey)
     if warning := survey.warning():
         warnings.warn(f"{function}: {warning}", stacklevel=3)
     return survey.report()
 
 
 def restore(model: Module) -> None:
-    """Undoes ``accelerate``: every module gets its original class back. Weights stay packed."""
+    """Undoes ``accelerate``: every module gets its original class back. Weights stay packed,
+    and packed experts on our implementation."""
     check_model("restore", model)
     originals = {ours: theirs for theirs, ours in replacement_classes().items()}
     for module in model.modules():
@@ -66,6 +69,9 @@ def restore(model: Module) -> None:
             vars(module).pop("quantize_x", None)
         elif original_class(module) is not type(module):
             change_class(module, original_class(module))
+        for router in _routers.routers_in(module).values():
+            vars(router).pop("batch_invariant", None)
+    _experts.deselect_ours([*filter(_experts.is_experts, model.modules())])
 
 
 def check_model(function: str, model: object) -> None:
@@ -117,6 +123,16 @@ def why_not_replaced(layer: Any, replacements: dict[type, type]) -> str | None:
     if not (is_ordinary(weight) or isinstance(weight, PackedWeight)):
         return f"its weight is a {type(weight).__name__} with layout {weight.layout}"
     return None
+
+
+def _take_over_mixtures(model: Module, batch_invariant: bool, survey: Survey) -> None:
+    _experts.select_ours([*filter(_experts.is_experts, model.modules())], batch_invariant)
+    for name, module in model.named_modules():
+        if _experts.is_experts(module):
+            survey.add_experts(name, module)
+        for key, router in _routers.routers_in(module).items():
+            _routers.take_over(router, batch_invariant)
+            survey.add_router(f"{name}.{key}".lstrip("."), router)
 
 
 def _fuse_children(name: str, module: Module, survey: Survey) -> None:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 from torch_ops import packing
 from torch_ops.nn._accelerate import accelerate_as, check_flags, check_model
 from torch_ops.nn._checkpoints.saving import disable_saving, enable_saving
-from torch_ops.nn._linear import matrix_of
+from torch_ops.nn._experts import is_experts
 from torch_ops.nn._pack_choice import Choice, choose_layers, modules_named
 from torch_ops.nn._report import Report
 from torch_ops.packing import PackedWeight
@@ -30,7 +30,7 @@ def pack(
     batch_invariant: bool = False,
     progress: bool = True,
 ) -> Report:
-    """Packs the weights of the model's linear layers, one at a time, and accelerates it.
+    """Packs the weights of the model's linear layers and experts, one at a time, and accelerates it.
 
     Each dense weight is freed as soon as it is packed, and packed weights are frozen. Lossy formats
     leave embeddings, routers and the output head as they are. Bad input changes nothing.
@@ -64,8 +64,9 @@ def pack(
 
     errors: dict[str, float] = {}
     bytes_saved, not_packed = 0, choice.left_out
-    for layers in _with_bar(choice.groups, "Packing", progress):
-        saved, error = _pack_shared_weight([*layers.values()], options)
+    for holders in _with_bar(_weights_of(choice), "Packing", progress):
+        saved, error = _pack_shared_weight([*holders.values()], options)
+        layers = [*holders]
         if saved:
             bytes_saved += saved
             errors |= dict.fromkeys(layers, error)
@@ -103,28 +104,56 @@ def unpack(model: Module, *, progress: bool = True) -> None:
 def choose_before_loading(
     model: Module, *, skip: object, quantize_x: bool, **options: Any
 ) -> list[str]:
-    """The layers that ``pack`` would pack and that share nothing, while they hold no values yet."""
+    """The parameters that ``pack`` would pack and no layers share, while they hold no values yet."""
     choice = choose_layers(model, options["format"], modules_named(model, skip), is_loading=True)
     _check_options(choice, options, quantize_x)
     _check_dtypes(model, choice, options["format"])
-    return [name for layers in choice.groups if len(layers) == 1 for name in layers]
+    layers = [name for layers in choice.groups if len(layers) == 1 for name in layers]
+    return [*(f"{name}.weight" for name in layers), *choice.stacks]
 
 
 def packed_parameter(layer: Module, weight: Tensor, options: dict[str, Any]) -> Tensor:
     """For a weight that is about to become the layer's. It stays if packing would save nothing."""
-    is_linear = isinstance(layer, torch.nn.Linear)
+    is_transposed = _is_transposed(layer)
     with torch.inference_mode(False):
-        packed = packing.pack(weight if is_linear else weight.t(), **options)
+        packed = packing.pack(weight.mT if is_transposed else weight, **options)
         if packed.nbytes >= weight.nbytes:
             return weight
-        parameter = Parameter(packed if is_linear else packed.t(), requires_grad=False)
+        parameter = Parameter(packed.mT if is_transposed else packed, requires_grad=False)
     packed._contents.trains_if_unpacked = True
     return parameter
 
 
+def _is_transposed(layer: Any) -> bool:
+    return (
+        bool(layer.is_transposed) if is_experts(layer) else not isinstance(layer, torch.nn.Linear)
+    )
+
+
+class _Holder(NamedTuple):
+    module: Module
+    key: str
+
+    @property
+    def weight(self) -> Tensor:
+        """With its outputs along its rows."""
+        weight: Tensor = getattr(self.module, self.key)
+        return weight.mT if _is_transposed(self.module) else weight
+
+
+def _weights_of(choice: Choice) -> list[dict[str, _Holder]]:
+    """Those that hold each weight, by their names in the report."""
+    groups = [
+        {name: _Holder(each, "weight") for name, each in layers.items()} for layers in choice.groups
+    ]
+    return groups + [
+        {name: _Holder(each, name.rpartition(".")[2])} for name, each in choice.stacks.items()
+    ]
+
+
 def _check_options(choice: Choice, options: dict[str, Any], quantize_x: bool) -> None:
     # Packing no rows checks the arguments. A group may be as long as a row, whatever K is.
-    widths = {matrix_of(layer).shape[1] for layers in choice.groups for layer in layers.values()}
+    widths = {each.weight.shape[-1] for holders in _weights_of(choice) for each in holders.values()}
     for k in widths or {0}:
         packing.pack(torch.empty(0, k, dtype=torch.bfloat16, device="cpu"), **options)
     if quantize_x and options["format"] != "fp8":
@@ -135,42 +164,42 @@ def _check_options(choice: Choice, options: dict[str, Any], quantize_x: bool) ->
 
 def _check_dtypes(model: Module, choice: Choice, format: Format) -> None:
     has_packed = any(isinstance(each, PackedWeight) for each in model.parameters())
-    if choice.other_dtypes and not (choice.groups or has_packed):
+    if choice.other_dtypes and not (choice.groups or choice.stacks or has_packed):
         expected = "bfloat16" if format == "lossless" else "float16, bfloat16 or float32"
         got = " and ".join(sorted(map(str, choice.other_dtypes)))
         raise ValueError(f"nn.pack: expected a model in {expected} for {format}, got {got}")
 
 
 def _check_finite(choice: Choice, format: Format) -> None:
-    for name, layer in (item for layers in choice.groups for item in layers.items()):
-        if not torch.stack(matrix_of(layer).detach().aminmax()).isfinite().all():
+    for name, holder in (item for holders in _weights_of(choice) for item in holders.items()):
+        if not torch.stack(holder.weight.detach().aminmax()).isfinite().all():
             raise ValueError(
                 f"nn.pack: expected finite weights for {format}, got inf or NaN in "
                 f"{name or 'the model'}"
             )
 
 
-def _pack_shared_weight(layers: list[Module], options: dict[str, Any]) -> tuple[int, float]:
+def _pack_shared_weight(holders: list[_Holder], options: dict[str, Any]) -> tuple[int, float]:
     """The bytes saved and the relative error. If it would save none, the weight stays."""
-    dense = matrix_of(layers[0]).detach()
+    dense = holders[0].weight.detach()
     # Not an inference tensor, so that adapters can be trained on top whatever mode this runs in.
     with torch.inference_mode(False):
         packed = packing.pack(dense, **options)
         if packed.nbytes >= dense.nbytes:
             return 0, 0.0
         error = 0.0 if packed.format == "lossless" else _relative_error(packed, dense)
-        as_linear = Parameter(packed, requires_grad=False)
-        as_conv1d = Parameter(packed.t(), requires_grad=False)
-    packed._contents.trains_if_unpacked = any(layer.weight.requires_grad for layer in layers)
-    for layer in layers:
-        layer.weight = as_linear if isinstance(layer, torch.nn.Linear) else as_conv1d
+        as_it_is = Parameter(packed, requires_grad=False)
+        transposed = Parameter(packed.mT, requires_grad=False)
+    packed._contents.trains_if_unpacked = any(getattr(*each).requires_grad for each in holders)
+    for module, key in holders:
+        setattr(module, key, transposed if _is_transposed(module) else as_it_is)
     return dense.nbytes - packed.nbytes, error
 
 
 def _relative_error(packed: PackedWeight, dense: Tensor) -> float:
     def norm(matrix: Tensor) -> Tensor:
         """Row by row, which keeps the float32 sums short."""
-        rows: Tensor = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32)
+        rows: Tensor = torch.linalg.vector_norm(matrix, dim=-1, dtype=torch.float32)
         return rows.double().square().sum().sqrt()
 
     return float((norm(packed.unpack().sub_(dense)) / norm(dense)).nan_to_num(0))

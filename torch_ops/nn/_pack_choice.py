@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from torch_ops.nn._accelerate import replacement_classes, why_not_replaced
+from torch_ops.nn._experts import STACKS, is_experts, why_not_served
 from torch_ops.nn._linear import is_served, matrix_of
 from torch_ops.nn._weight_readers import WeightReaders
 from torch_ops.packing import PackedWeight
@@ -29,6 +30,7 @@ class Choice:
     groups: list[dict[str, Module]]  # The layers that share one weight, by name.
     left_out: dict[str, str]
     other_dtypes: set[torch.dtype]  # Of the weights that nothing else keeps from being packed.
+    stacks: dict[str, Module]  # Each stack of experts' weights, by name, and its module.
 
 
 def choose_layers(
@@ -40,7 +42,7 @@ def choose_layers(
     kinds: tuple[type[Module], ...] = tuple(replacements)
     layers = {name: each for name, each in modules.items() if isinstance(each, kinds)}
     roles = dict(_roles(model, is_lossy=format != "lossless"))
-    choice = Choice([], {}, set())
+    choice = Choice([], {}, set(), {})
     for name, layer in layers.items():
         reason = "skip names it" if layer in skipped else why_not_replaced(layer, replacements)
         reason = reason or _why_not_its_own(layer, is_loading) or roles.get(layer)
@@ -51,7 +53,8 @@ def choose_layers(
             choice.left_out[name] = reason
 
     chosen = layers.keys() - choice.left_out.keys()
-    for holders in _holders_by_memory(modules):
+    all_holders = _holders_by_memory(modules)
+    for holders in all_holders:
         own = {name: layers[name] for name, key in holders if name in chosen and key == "weight"}
         others = [name for name, key in holders if name not in own or key != "weight"]
         views = {(m.shape, m.stride(), m.dtype) for m in map(matrix_of, own.values())}
@@ -63,6 +66,21 @@ def choose_layers(
         elif own:
             choice.groups.append(own)
     choice.left_out = {name: choice.left_out[name] for name in layers if name in choice.left_out}
+
+    shared = {holder for holders in all_holders if len(holders) > 1 for holder in holders}
+    for name, module in modules.items():
+        for key in STACKS if is_experts(module) else ():
+            reason = "skip names it" if module in skipped else why_not_served(module)
+            reason = reason or _why_not_its_own(module, is_loading, key)
+            if not reason and (name, key) in shared:
+                reason = "it shares a weight with another module"
+            if not reason and (dtype := getattr(module, key).dtype) not in _dtypes_of(format):
+                choice.other_dtypes.add(dtype)
+                reason = f"{format} does not take {dtype}"
+            if reason:
+                choice.left_out[name] = reason
+            else:
+                choice.stacks[f"{name}.{key}".lstrip(".")] = module
     return choice
 
 
@@ -86,9 +104,9 @@ def _dtypes_of(format: str) -> tuple[torch.dtype, ...]:
     return (torch.bfloat16, *others)
 
 
-def _why_not_its_own(layer: Any, is_loading: bool) -> str | None:
-    """Whether the layer holds a plain matrix whose values are here."""
-    weight = layer._parameters.get("weight")
+def _why_not_its_own(layer: Any, is_loading: bool, key: str = "weight") -> str | None:
+    """Whether the layer holds a plain matrix, or a stack of them, whose values are here."""
+    weight = layer._parameters.get(key)
     if weight is None:
         return "its weight is no parameter, but computed by a hook or held elsewhere"
     if isinstance(weight, PackedWeight):
@@ -97,7 +115,7 @@ def _why_not_its_own(layer: Any, is_loading: bool) -> str | None:
         return f"its weight is a {type(weight).__name__}"
     if weight.is_meta and not is_loading:
         return "its weight is on the meta device, as an offloaded one is"
-    if weight.dim() != 2 or weight.numel() == 0:
+    if weight.dim() != (3 if key in STACKS else 2) or weight.numel() == 0:
         return f"its weight has the shape {[*weight.shape]}"
     if not is_served(weight):
         return f"our operators do not take {weight.dtype} on {weight.device.type}"

@@ -9,8 +9,16 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torch_ops._ops import Backend, LinearRoute, explain_packed
+from torch_ops._experts import experts_arguments
+from torch_ops._ops import Backend, LinearRoute, explain_experts, explain_packed
 from torch_ops._route import fuses_epilogues, has_unaligned_transpose, route_for, route_of
+from torch_ops.nn._experts import (
+    STACKS,
+    has_packed_stack,
+    operands_of,
+    runs_portably,
+    why_not_served,
+)
 from torch_ops.nn._fused_calls import activation_name, is_intercepted
 from torch_ops.nn._fusion_sites import Gating, Sites, layer_name
 from torch_ops.nn._linear import Linear, matrix_of
@@ -57,7 +65,7 @@ class Survey:
 
     def _add_called_layer(self, name: str, layer: Any) -> None:
         device, route = _device_of(layer), _route_of(layer, self._batch_invariant)
-        where = f"{str(layer.weight.dtype).removeprefix('torch.')} on {device.type}"
+        where = _where(layer.weight.dtype, device, with_note=False)
         if route.backend == Backend.NONE and self._batch_invariant:
             self._refusing[name] = route.reason
             outcome = f"it raises, since it cannot be batch-invariant: {route.reason}"
@@ -70,12 +78,41 @@ class Survey:
             if isinstance(layer, Linear) and self._gains_from_autocast(layer):
                 outcome += "; a few rows may run on our float32 kernel"
         else:
-            note = {Backend.CPU: ": no faster there", Backend.META: ": no device yet"}
-            self._found.replaced[name] = where + note.get(route.backend, "")
+            self._found.replaced[name] = _where(layer.weight.dtype, device)
             return
         if self._gains_from_autocast(layer):
             outcome += "; under autocast our kernel runs"
         self._found.replaced[name] = self._found.unserved[name] = f"{where}: {outcome}"
+
+    def add_experts(self, name: str, module: Any) -> None:
+        if reason := why_not_served(module):
+            self._found.skipped[name] = self._found.unserved[name] = reason
+            return
+        stacks = [getattr(module, each) for each in STACKS]
+        if packings := [
+            _packing_of_weight(each) for each in stacks if isinstance(each, PackedWeight)
+        ]:
+            self._found.packed[name] = ", ".join(packings[0])
+        device = _device_of(module, stacks[0])
+        self._found.replaced[name] = where = _where(stacks[0].dtype, device)
+        if runs_portably(device, stacks[0].dtype) and not (
+            self._batch_invariant or has_packed_stack(module)
+        ):
+            outcome = f"left to transformers, since {route_for(device, stacks[0].dtype, False, False).reason}"
+        elif stacks[0].is_cuda and (why := _why_portable(module)):
+            outcome = f"on the CUDA cores and slow, since {why}"
+        else:
+            return
+        self._found.replaced[name] = self._found.unserved[name] = f"{where}: {outcome}"
+
+    def add_router(self, name: str, router: Any) -> None:
+        device, dtype = _device_of(router), router.weight.dtype
+        self._found.replaced[name] = where = _where(dtype, device)
+        if runs_portably(device, dtype):
+            reason = route_for(device, dtype, False, False).reason
+            self._found.replaced[name] = self._found.unserved[name] = (
+                f"{where}: no faster, since {reason}"
+            )
 
     def add_unfused(self, name: str, reason: str) -> None:
         self._found.skipped[name] = f"not fused: {reason}"
@@ -140,12 +177,18 @@ class Survey:
         return None
 
 
-def _device_of(layer: Any) -> torch.device:
+def _where(dtype: torch.dtype, device: torch.device, with_note: bool = True) -> str:
+    notes = {"cpu": ": no faster there", "meta": ": no device yet"} if with_note else {}
+    return f"{str(dtype).removeprefix('torch.')} on {device.type}{notes.get(device.type, '')}"
+
+
+def _device_of(layer: Any, weight: torch.Tensor | None = None) -> torch.device:
     """An offloaded weight waits on the meta device, until Accelerate's hook fetches it."""
     hook = getattr(layer, "_hf_hook", None)
     devices = (getattr(each, "execution_device", None) for each in getattr(hook, "hooks", [hook]))
     fetched_to = next((device for device in devices if device is not None), None)
-    return layer.weight.device if fetched_to is None else torch.device(fetched_to)
+    own: torch.device = (layer.weight if weight is None else weight).device
+    return own if fetched_to is None else torch.device(fetched_to)
 
 
 def _route_of(layer: Any, batch_invariant: bool) -> LinearRoute:
@@ -155,11 +198,15 @@ def _route_of(layer: Any, batch_invariant: bool) -> LinearRoute:
     return route_of(matrix_of(layer).detach(), batch_invariant, _device_of(layer))
 
 
-def _packing_of(layer: Any) -> str:
-    weight: PackedWeight = layer.weight
+def _packing_of_weight(weight: PackedWeight) -> list[str]:
     groups = [] if weight.group_size in (None, -1) else [f"groups of {weight.group_size}"]
     bits = f"{8 * weight.nbytes / max(weight.numel(), 1):.1f} bits a weight"
-    parts = [weight.format, *groups, bits]
+    return [weight.format, *groups, bits]
+
+
+def _packing_of(layer: Any) -> str:
+    weight: PackedWeight = layer.weight
+    parts = _packing_of_weight(weight)
     if weight._column_order:
         parts.append("x's columns gathered first")
     if layer.quantize_x:
@@ -181,6 +228,15 @@ def _why_unpacked(layer: Any) -> str | None:
     options = (None, None, None, None, False, None, layer.quantize_x)
     explanation = explain_packed(x, operator_bytes(weight), weight._layout, *options)
     return explanation.reason if explanation.plan == "unpack" else None
+
+
+def _why_portable(module: Module) -> str | None:
+    gate_up, down, activation, *_ = operands_of(module)
+    x = torch.empty(1, gate_up.shape[2], dtype=gate_up.dtype, device=gate_up.device)
+    routing = (x.new_empty(1, 1, dtype=torch.int64), x.new_empty(1, 1))
+    options = (activation, False, None, None, False, 1.0, None, None)
+    explanation = explain_experts(*experts_arguments(x, gate_up, down, *routing, *options))
+    return explanation.reason if explanation.plan == "portable" else None
 
 
 def _shared_launches(module: Module, sites: Sites) -> list[str]:

@@ -39,8 +39,9 @@ def from_pretrained(
 ) -> Any:
     """A transformers model, accelerated, with its quantised layers as packed weights.
 
-    It reads compressed-tensors (INT4, INT8, FP8, MXFP4), AWQ, GPTQ, auto-round and FP8 checkpoints,
-    and rounds nothing again. ``print(accelerate(model))`` shows what each layer has become.
+    It reads compressed-tensors (INT4, INT8, FP8, MXFP4), AWQ, GPTQ, auto-round, FP8 and gpt-oss's
+    MXFP4 checkpoints, experts included, and rounds nothing again.
+    ``print(accelerate(model))`` shows what each layer has become.
 
     Args:
         name_or_path: A name on the hub, or a folder.

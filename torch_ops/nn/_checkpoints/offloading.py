@@ -12,15 +12,15 @@ def fetched(layer: Module, name: str) -> Tensor:
     return tensor.detach()
 
 
-def give_to_hook(layer: Any) -> None:
-    """The layer's new weight, in place of the tensors that it was made from."""
+def give_to_hook(layer: Module, name: str) -> None:
+    """The layer's new weight of that name, in place of the tensors that it was made from."""
     if hook := _offloading_hook(layer):
-        kept = {"weight": layer.weight.detach()}
-        if layer.bias is not None:
-            kept["bias"] = hook.weights_map["bias"]
+        weight = getattr(layer, name)
+        others = [key for key, _ in layer.named_parameters(recurse=False) if key != name]
+        kept = {name: weight.detach()} | {key: hook.weights_map[key] for key in others}
         hook.weights_map = kept
-        hook.original_devices = dict.fromkeys(kept, layer.weight.device)
-        layer.weight = Parameter(layer.weight.to("meta"), requires_grad=False)
+        hook.original_devices = dict.fromkeys(kept, weight.device)
+        setattr(layer, name, Parameter(weight.to("meta"), requires_grad=False))
 
 
 def _offloading_hook(layer: Module) -> Any:

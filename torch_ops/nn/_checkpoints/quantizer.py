@@ -15,7 +15,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_ops.nn._checkpoints.formats.layer_format import WIDE_FLOATS, CheckpointError
-from torch_ops.nn._checkpoints.stored_layers import StoredLayer, find_stored_layers
+from torch_ops.nn._checkpoints.stored_experts import StoredStack, find_stored_stacks
+from torch_ops.nn._checkpoints.stored_layers import StoredLayer, find_stored_layers, name_finder
 from torch_ops.nn._pack import choose_before_loading, packed_parameter
 
 METHOD = "torch_ops"
@@ -53,15 +54,20 @@ class Loader(HfQuantizer):
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
         self._model = model
         _widen_what_stays_float32(model, dtype)
-        self._headers = _headers_of(kwargs["checkpoint_files"] or [])
+        self._headers, self._files = _headers_of(kwargs["checkpoint_files"] or [])
         self._stored_layers: list[StoredLayer] = []
+        self._stored_stacks: list[StoredStack] = []
         self._to_pack: set[str] = set()
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """Only now is it known which of the model's tensors a stored name stands for."""
         model, request = self._model, self.quantization_config
         if request.stored:
-            layers = find_stored_layers(model, self._headers, weight_conversions, request.stored)
+            in_model = name_finder(model, weight_conversions)
+            stacks = find_stored_stacks(model, self._headers, in_model, request.stored)
+            of_experts = {key for stack in stacks for key in stack.keys}
+            others = {key: each for key, each in self._headers.items() if key not in of_experts}
+            layers = find_stored_layers(model, others, in_model, request.stored)
             if request.quantize_x and all(each.format.scheme.format != "fp8" for each in layers):
                 raise ValueError(
                     "nn.from_pretrained: expected fp8 weights for quantize_x=True, but the "
@@ -70,13 +76,15 @@ class Loader(HfQuantizer):
             for layer in layers:
                 _untie(model, f"{layer.name}.weight")
                 layer.make_room()
-            self._stored_layers = layers
+            for stack in stacks:
+                stack.make_room(model)
+            self._stored_layers, self._stored_stacks = layers, stacks
         else:
             _check_are_not_codes(self._headers)
         if request.packing:
             tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
             chosen = choose_before_loading(model, quantize_x=request.quantize_x, **request.packing)
-            self._to_pack = {f"{name}.weight" for name in chosen} - tied
+            self._to_pack = {*chosen} - tied
         self._skeleton = model.state_dict()
         return weight_conversions
 
@@ -109,6 +117,10 @@ class Loader(HfQuantizer):
         """For the caller, once it knows that no tensor is missing."""
         for layer in self._stored_layers:
             layer.pack()
+        for stack in self._stored_stacks:
+            stack.pack(self._files)
+        if self._stored_stacks:
+            torch.cuda.empty_cache()  # Their codes passed through it, a byte each.
 
     def is_serializable(self) -> bool:
         return False
@@ -123,8 +135,9 @@ class _Pack(ConversionOps):
         results = dict(input_dict)
         for key in self.keys & results.keys():
             dense = results[key][0] if isinstance(results[key], list) else results[key]
-            layer = kwargs["model"].get_submodule(key.removesuffix(".weight"))
-            if dense.shape == layer.weight.shape and dense.dtype == layer.weight.dtype:
+            layer = kwargs["model"].get_submodule(key.rpartition(".")[0])
+            expected = kwargs["model"].get_parameter(key)
+            if dense.shape == expected.shape and dense.dtype == expected.dtype:
                 with _aborting(key):
                     results[key] = packed_parameter(layer, dense, self.options)
                 layer._is_hf_initialized = True
@@ -141,17 +154,20 @@ def _aborting(key: str) -> Iterator[None]:
         raise Abort(error) from None
 
 
-def _headers_of(files: list[str]) -> dict[str, Tensor]:
-    """Every stored tensor, on the meta device."""
+def _headers_of(files: list[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Every stored tensor, on the meta device, and its file."""
     headers: dict[str, Tensor] = {}
+    files_by_key: dict[str, str] = {}
     for file in files:
         try:
-            headers |= load_state_dict(file, map_location="meta")
+            own = load_state_dict(file, map_location="meta")
         except FileNotFoundError:
             raise CheckpointError(f"the checkpoint lacks the file {file}") from None
         except (SafetensorError, RuntimeError, EOFError, OSError) as error:
             raise CheckpointError(f"{file} is truncated or damaged: {error}") from None
-    return headers
+        headers |= own
+        files_by_key |= dict.fromkeys(own, file)
+    return headers, files_by_key
 
 
 def _widen_what_stays_float32(model: Any, dtype: torch.dtype) -> None:
@@ -166,7 +182,10 @@ def _widen_what_stays_float32(model: Any, dtype: torch.dtype) -> None:
 def _check_are_not_codes(headers: dict[str, Tensor]) -> None:
     """transformers would cast them, and drop their scales."""
     for key, tensor in headers.items():
-        if key.endswith(("weight", "weight_packed")) and tensor.dtype not in WIDE_FLOATS:
+        if (
+            key.endswith(("weight", "_packed", "_proj", "_proj_blocks"))
+            and tensor.dtype not in WIDE_FLOATS
+        ):
             raise CheckpointError(
                 f"{key} is in {tensor.dtype}, but the config has no quantization_config"
             )

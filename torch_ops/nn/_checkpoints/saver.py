@@ -11,7 +11,9 @@ from transformers.core_model_loading import WeightConverter
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from torch_ops.nn._checkpoints import experts_writer
 from torch_ops.nn._checkpoints.formats import compressed_tensors_writer as writer
+from torch_ops.nn._experts import is_experts
 from torch_ops.packing import PackedWeight
 
 
@@ -32,14 +34,19 @@ class Saver(HfQuantizer):
         """transformers calls it before it writes anything, the config included."""
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # Only the adapters are written.
-        tensors, groups = _plain_state(model)
+        is_as_gpt_oss = _is_as_gpt_oss(model)
+        tensors, groups = _plain_state(model, is_as_gpt_oss)
         _copy_what_is_no_longer_tied(model, tensors)
         self.restore(model)
-        if groups:
+        if groups or is_as_gpt_oss:
             layers = [n for n, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
             dense_layers = [name for name in layers if name not in groups]
             _stop_sharing_config(model)
-            model.config.quantization_config = writer.settings(groups, dense_layers)
+            model.config.quantization_config = (
+                {"quant_method": "mxfp4", "modules_to_not_convert": dense_layers}
+                if is_as_gpt_oss
+                else writer.settings(groups, dense_layers)
+            )
             self.conversions = getattr(model, "_weight_conversions", None)
             self.has_changed_model = True
             if _reshapes_when_saved(model):
@@ -79,7 +86,21 @@ def _copy_what_is_no_longer_tied(model: Any, tensors: dict[str, Tensor]) -> None
         tensors[key] = tensors[key].clone()
 
 
-def _plain_state(model: Module) -> tuple[dict[str, Tensor], dict[str, writer.Group]]:
+def _is_as_gpt_oss(model: Module) -> bool:
+    """Whether all of its experts are in MXFP4, and nothing else is lossy."""
+    weights = [
+        (module, each)
+        for module in model.modules()
+        for each in module.parameters(recurse=False)
+        if (isinstance(each, PackedWeight) and each.format != "lossless")
+        or (is_experts(module) and each.dim() == 3)
+    ]
+    return bool(weights) and all(experts_writer.is_as_gpt_oss(*each) for each in weights)
+
+
+def _plain_state(
+    model: Module, is_as_gpt_oss: bool
+) -> tuple[dict[str, Tensor], dict[str, writer.Group]]:
     """The state dict without packed weights, and the scheme of each lossy layer."""
     tensors: dict[str, Tensor] = {}
     groups: dict[str, writer.Group] = {}
@@ -97,6 +118,13 @@ def _plain_state(model: Module) -> tuple[dict[str, Tensor], dict[str, writer.Gro
             if identity not in unpacked:
                 unpacked[identity] = tensor.unpack().contiguous().cpu()
             tensors[key] = unpacked[identity]
+        elif is_as_gpt_oss:
+            tensors |= experts_writer.as_gpt_oss(key, tensor)
+        elif is_experts(layer):
+            matrices, group = experts_writer.stored(model, key, tensor)
+            for matrix, parts in matrices.items():
+                groups[matrix] = group
+                tensors |= parts
         elif isinstance(layer, torch.nn.Linear) and attribute == "weight":
             parts, groups[name] = writer.stored(tensor, getattr(layer, "quantize_x", False))
             tensors |= {f"{name}.{suffix}": part for suffix, part in parts.items()}

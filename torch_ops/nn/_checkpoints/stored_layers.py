@@ -5,8 +5,8 @@ those like any others, and then they become one packed weight.
 """
 
 import collections
-import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,10 +20,12 @@ from torch_ops.nn._checkpoints.formats.layer_format import (
     WIDE_FLOATS,
     CheckpointError,
     Layer,
-    LayerFormat,
 )
 from torch_ops.nn._checkpoints.offloading import fetched, give_to_hook
+from torch_ops.nn._checkpoints.stored_matrix import StoredMatrix, is_narrow, may_be_codes
 from torch_ops.nn._linear import matrix_of
+from torch_ops.packing import PackedWeight
+from torch_ops.packing._contents import Contents
 
 
 class StoredLayer:
@@ -35,11 +37,11 @@ class StoredLayer:
         settings: dict[str, Any],
     ) -> None:
         """`names` are the layer's in the checkpoint and in the model."""
-        self.module, self.stored, (self.stored_name, self.name) = module, stored, names
-        self.dtype = matrix_of(module).dtype
-        with self._named():
-            self.format = format_of(settings)(settings, Layer(names, *self._shape(), stored))
-        self._check()
+        self.module, self.stored, self.name = module, stored, names[1]
+        weight = matrix_of(module)
+        self.dtype, (n, k) = weight.dtype, weight.shape
+        self.matrix = StoredMatrix(settings, Layer(names, n, k, stored))
+        self.format = self.matrix.format
 
     def make_room(self) -> None:
         module: Any = self.module
@@ -56,16 +58,9 @@ class StoredLayer:
     def pack(self) -> None:
         module: Any = self.module
         tensors = {suffix: fetched(module, suffix) for suffix in self._extras}
-        if "bias" in tensors and tensors["bias"].any():  # Some tools give every layer one.
-            raise CheckpointError(f"{self.stored_name}.bias is not zero, but the layer has no bias")
-        shaped = {
-            suffix: tensors[suffix].to(self.stored[suffix].dtype).reshape(expected.shape)
-            for suffix, expected in self.format.expected.items()
-            if suffix in tensors
-        }
         # Not an inference tensor, so that adapters can be trained on top.
-        with self._named(), torch.inference_mode(False):
-            packed = self.format.weight(shaped, self.dtype)
+        with torch.inference_mode(False):
+            packed = PackedWeight(Contents.encode(self.matrix.codes(tensors), self.dtype))
             weight = Parameter(packed.t() if isinstance(module, Conv1D) else packed, False)
         packed._contents.trains_if_unpacked = True
         for suffix in {*self._extras, "weight"}:
@@ -73,45 +68,18 @@ class StoredLayer:
         bias = module._parameters.pop("bias", None)  # So that it stays the second parameter.
         module.register_parameter("weight", weight)
         module.register_parameter("bias", bias)
-        give_to_hook(module)
+        give_to_hook(module, "weight")
         if self.format.activations:
             module.checkpoint_activations = self.format.activations
 
-    def _shape(self) -> tuple[int, int]:
-        n, k = matrix_of(self.module).shape
-        return n, k
 
-    def _check(self) -> None:
-        format = self.format
-        for suffix, expected in format.expected.items():
-            tensor, name = self.stored.get(suffix), f"{self.stored_name}.{suffix}"
-            if tensor is None and not expected.is_optional:
-                raise CheckpointError(f"the checkpoint lacks {name}")
-            if tensor is not None and not expected.fits(tensor):
-                raise CheckpointError(
-                    f"expected {name} of shape {[*expected.shape]} in "
-                    f"{' or '.join(map(str, expected.dtypes))}, got {[*tensor.shape]} in "
-                    f"{tensor.dtype}"
-                )
-        if unknown := self.stored.keys() - {*format.expected, *format.SUFFIXES, "bias"}:
-            raise CheckpointError(f"{self.stored_name}.{min(unknown)} is no part of its format")
-
-    @contextlib.contextmanager
-    def _named(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise CheckpointError(f"{self.stored_name}: {error}") from None
-
-
-def find_stored_layers(
-    model: Any, headers: Mapping[str, Tensor], conversions: list[Any], settings: dict[str, Any]
-) -> list[StoredLayer]:
-    """Raises for anything quantised that the model would take otherwise, or silently drop."""
-    format, state, modules = format_of(settings), model.state_dict(), dict(model.named_modules())
+def name_finder(model: Any, conversions: list[Any]) -> Callable[[str], tuple[str, bool]]:
+    """A function from a stored tensor's name to the model's for it."""
+    state = model.state_dict()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
 
+    @functools.cache
     def in_model(key: str) -> tuple[str, bool]:
         """And whether transformers would split, merge or reorder it on its way there."""
         target, pattern = rename_source_key(
@@ -119,11 +87,20 @@ def find_stored_layers(
         )
         return (key, False) if target not in state and key in state else (target, bool(pattern))
 
+    return in_model
+
+
+def find_stored_layers(
+    model: Any,
+    headers: Mapping[str, Tensor],
+    in_model: Callable[[str], tuple[str, bool]],
+    settings: dict[str, Any],
+) -> list[StoredLayer]:
+    """Raises for anything quantised that the model would take otherwise, or silently drop."""
+    format, state, modules = format_of(settings), model.state_dict(), dict(model.named_modules())
     layers = []
     for stored_name, stored in _by_module(headers).items():
-        suspects = [
-            suffix for suffix, each in stored.items() if _may_be_codes(format, suffix, each)
-        ]
+        suspects = [suffix for suffix, each in stored.items() if may_be_codes(format, suffix, each)]
         if not suspects:
             continue
         target, is_converted = in_model(f"{stored_name}.weight")
@@ -136,7 +113,7 @@ def find_stored_layers(
         for suffix in suspects:
             own = state.get(in_model(f"{stored_name}.{suffix}")[0])
             is_dropped = own is None and suffix in format.SUFFIXES and (module or target in state)
-            is_misread = own is not None and own.dtype in WIDE_FLOATS and _is_narrow(stored[suffix])
+            is_misread = own is not None and own.dtype in WIDE_FLOATS and is_narrow(stored[suffix])
             if is_dropped or is_misread:
                 raise CheckpointError(
                     f"{stored_name}.{suffix} is quantised, but is no part of a plain linear layer"
@@ -151,12 +128,3 @@ def _by_module(headers: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
         name, _, suffix = key.rpartition(".")
         modules[name][suffix] = tensor
     return modules
-
-
-def _may_be_codes(format: type[LayerFormat], suffix: str, tensor: Tensor) -> bool:
-    is_of_weight = suffix in format.SUFFIXES and not suffix.startswith(("input", "output"))
-    return is_of_weight or _is_narrow(tensor)
-
-
-def _is_narrow(tensor: Tensor) -> bool:
-    return tensor.dtype not in WIDE_FLOATS

@@ -8,7 +8,7 @@ differs a lot between blocks, and is measured: the block runs again with noise o
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ops.nn._decoding.forward import run_forward
-from torch_ops.nn._decoding.network import Network
+from torch_ops.nn._decoding.network import Mixture, Network
 from torch_ops.nn._decoding.refusals import CannotDecode
 from torch_ops.nn._decoding.rotation import fill_table
-from torch_ops.nn._decoding.step import attend, feed_forward, head, normalize
+from torch_ops.nn._decoding.step import attend, feed_forward, head, mix, normalize, route
 
 _TOKENS = 16
 # float32's products may be TF32's, which are as coarse as float16's.
@@ -80,9 +80,14 @@ def _comparisons(model: Any, network: Network, eps: float) -> Iterator[_Comparis
         for each, _ in network.layers
     ]
     norms = [*(block.norm for layer in network.layers for block in layer), network.norm]
-    with _recorded_inputs([norm.module for norm in norms]) as states:
+    experts = [mlp.module for _, mlp in network.layers if isinstance(mlp, Mixture)]
+    with (
+        _recorded_inputs([norm.module for norm in norms]) as inputs,
+        _recorded_inputs(experts) as routings,
+    ):
         logits = run_forward(model, tokens[None], caches).logits[0]
-    if len(states) != len(norms):
+    states = [each[0][0] for each in inputs]
+    if len(states) != len(norms) or len(routings) != len(experts):
         raise CannotDecode("the model's forward does not run each of its blocks once")
     rotations = [
         logits.new_empty(count, rope.pairs, 2, dtype=torch.float32) for rope in network.ropes
@@ -104,6 +109,9 @@ def _comparisons(model: Any, network: Network, eps: float) -> Iterator[_Comparis
         written = [each[0].diagonal(0, 0, 2).movedim(-1, 0) for each in (prefixes, noisy_prefixes)]
         yield _Comparison(f"layer {index}'s key", cache[0, 0].transpose(0, 1), *written)
         yield _Comparison(f"layer {index}'s attention", between, *attended)
+        if isinstance(mlp, Mixture):
+            yield from _of_mixture(f"layer {index}'s", mlp, between, after, routings.pop(0), noisy)
+            continue
         fed = [feed_forward(mlp, x, between, False) for x in (between, noisy(between))]
         yield _Comparison(f"layer {index}'s MLP", after, *fed)
     last = states[-1]
@@ -111,14 +119,40 @@ def _comparisons(model: Any, network: Network, eps: float) -> Iterator[_Comparis
     yield _Comparison("the head", logits, *heads)
 
 
+def _of_mixture(
+    whose: str,
+    mixture: Mixture,
+    before: Tensor,
+    after: Tensor,
+    experts_inputs: list[Tensor],
+    noisy: Callable[[Tensor], Tensor],
+) -> Iterator[_Comparison]:
+    """Rounding can make a router choose another of two nearly equal experts. So the choice is judged
+    by its logits and weights, and the experts run on the model's own."""
+    _, indices, weights = experts_inputs
+    inputs = [normalize(mixture.norm, x) for x in (before, noisy(before))]
+    routes = [route(mixture, x, False) for x in inputs]
+
+    def ranked(values: Tensor) -> Tensor:
+        return values.sort(descending=True).values
+
+    chosen = [logits.gather(1, own) for logits, _, own in routes]
+    yield _Comparison(
+        f"{whose} choice of experts", ranked(routes[0][0].gather(1, indices)), *chosen
+    )
+    yield _Comparison(f"{whose} routing weights", ranked(weights), *(each[1] for each in routes))
+    mixed = [mix(mixture, x, indices, weights, before, False) for x in inputs]
+    yield _Comparison(f"{whose} experts", after, *mixed)
+
+
 @contextlib.contextmanager
-def _recorded_inputs(modules: list[Module]) -> Iterator[list[Tensor]]:
-    inputs: list[Tensor] = []
+def _recorded_inputs(modules: list[Module]) -> Iterator[list[list[Tensor]]]:
+    inputs: list[list[Tensor]] = []
     thread = threading.get_ident()
 
     def record(module: Module, arguments: tuple[Tensor, ...]) -> None:
         if threading.get_ident() == thread:
-            inputs.append(arguments[0][0].clone())
+            inputs.append([each.clone() for each in arguments])
 
     with contextlib.ExitStack() as hooks:
         for module in dict.fromkeys(modules):

@@ -20,7 +20,8 @@ class Decoder:
     On the CPU the same step runs without a graph. A decoder serves one thread at a time.
 
     Args:
-        model: Llama, Mistral, Qwen2, Qwen3, Phi-3 or Gemma 3, dense or packed. It is not changed.
+        model: Llama, Mistral, Qwen2, Qwen3, Phi-3, Gemma 3, Qwen3-MoE, Mixtral or gpt-oss, dense or
+            packed. It is not changed.
         batch_size: The number of sequences.
         max_length: The most tokens that a sequence can hold, without its padding.
         batch_invariant: Makes a sequence's logits depend on its own tokens alone. By default, as

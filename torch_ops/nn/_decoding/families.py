@@ -27,6 +27,10 @@ class Family:
     windows: Literal["none", "all", "by layer type"] = "none"
     has_rope_by_layer_type: bool = False
     has_logit_cap: bool = False
+    has_sinks: bool = False
+    # Of the layers whose MLP has experts.
+    router: str = "gate"
+    routes_in_float32: bool = False
 
 
 _GEMMA_3 = Family(
@@ -47,6 +51,9 @@ FAMILIES = {
     "Phi3ForCausalLM": Family(
         qkv=("qkv_proj",), gate_up=("gate_up_proj",), activation="activation_fn", windows="all"
     ),
+    "Qwen3MoeForCausalLM": Family(windows="all", has_qk_norms=True),
+    "MixtralForCausalLM": Family(windows="all", routes_in_float32=True),
+    "GptOssForCausalLM": Family(windows="by layer type", has_sinks=True, router="router"),
     "Gemma3ForCausalLM": dataclasses.replace(_GEMMA_3, has_logit_cap=True),
     "Gemma3ForConditionalGeneration": dataclasses.replace(_GEMMA_3, trunk="model.language_model"),
 }

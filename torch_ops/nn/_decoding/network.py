@@ -12,6 +12,7 @@ from torch_ops._linear import Activation
 from torch_ops.nn._decoding.families import Family, family_of
 from torch_ops.nn._decoding.refusals import CannotDecode, class_name, refuse_other_attention
 from torch_ops.nn._decoding.rotation import Rope, rope_of
+from torch_ops.nn._experts import STACKS, Operands, operands_of, why_not_served
 from torch_ops.nn._fused_calls import activation_name
 from torch_ops.nn._linear import Linear
 from torch_ops.packing import PackedWeight
@@ -41,6 +42,7 @@ class Attention(NamedTuple):
     head_size: int
     scale: float
     window: int | None
+    sinks: Tensor | None
     out: Projection
     result_norm: Norm | None
 
@@ -53,9 +55,19 @@ class Mlp(NamedTuple):
     result_norm: Norm | None
 
 
+class Mixture(NamedTuple):
+    norm: Norm
+    router: Projection
+    experts_per_token: int
+    normalizes: bool  # The softmax is over the chosen experts.
+    routes_in_float32: bool
+    experts: Operands
+    module: Module  # Of the experts.
+
+
 class Layer(NamedTuple):
     attention: Attention
-    mlp: Mlp
+    mlp: Mlp | Mixture
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +144,8 @@ class _Reader:
     def layer(self, layer: Any, index: int) -> Layer:
         names = self.family.result_norms
         norms = [self.norm(getattr(layer, name)) for name in names] if names else [None, None]
-        return Layer(self.attention(layer, index, norms[0]), self.mlp(layer, norms[1]))
+        mlp = self.mixture(layer) if hasattr(layer.mlp, "experts") else self.mlp(layer, norms[1])
+        return Layer(self.attention(layer, index, norms[0]), mlp)
 
     def attention(self, layer: Any, index: int, result_norm: Norm | None) -> Attention:
         module, family, config = self.stock(layer.self_attn), self.family, self.config
@@ -159,6 +172,7 @@ class _Reader:
             head_size=module.head_dim,
             scale=float(module.scaling),
             window=config.sliding_window if has_window else None,
+            sinks=self.tensor(module, "sinks") if family.has_sinks else None,
             out=self.projection(module.o_proj),
             result_norm=result_norm,
         )
@@ -174,6 +188,26 @@ class _Reader:
             activation=activation,
             out=self.projection(module.down_proj),
             result_norm=result_norm,
+        )
+
+    def mixture(self, layer: Any) -> Mixture:
+        block = self.stock(layer.mlp)
+        router, experts = self.stock(getattr(block, self.family.router)), self.stock(block.experts)
+        if why := why_not_served(experts):
+            raise self.refusal(experts, f"is not served, since {why}")
+        for name in STACKS:
+            self.tensor(experts, name)
+            if experts.has_bias:
+                self.tensor(experts, f"{name}_bias")
+        bias = self.tensor(router, "bias") if hasattr(router, "bias") else None
+        return Mixture(
+            norm=self.norm(getattr(layer, self.family.mlp_norm)),
+            router=Projection(self.tensor(router, "weight"), bias, quantize_x=False),
+            experts_per_token=router.top_k,
+            normalizes=getattr(router, "norm_topk_prob", True),
+            routes_in_float32=self.family.routes_in_float32,
+            experts=operands_of(experts),
+            module=experts,
         )
 
     def norm(self, module: Any) -> Norm:

@@ -31,6 +31,7 @@ def refuse_interference(model: Module) -> None:
             raise CannotDecode(f"{name} has a hook or a wrapped forward, which the step would skip")
         if module.training and (
             getattr(module, "attention_dropout", 0)
+            or getattr(module, "jitter_noise", 0)
             or getattr(module, "gradient_checkpointing", False)
             or (isinstance(module, torch.nn.Dropout) and module.p)
         ):

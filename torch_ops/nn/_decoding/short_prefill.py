@@ -18,10 +18,11 @@ _MOST_TOKENS = 1024
 
 
 def is_short(network: Network, input_ids: Tensor) -> bool:
-    """And within every window, so that plain causal attention will do."""
+    """And within every window and without sinks, so that plain causal attention will do."""
     width = input_ids.shape[1]
     fits_windows = all(width <= (each.window or width) for each, _ in network.layers)
-    return fits_windows and input_ids.numel() <= _MOST_TOKENS
+    has_sinks = any(each.sinks is not None for each, _ in network.layers)
+    return fits_windows and not has_sinks and input_ids.numel() <= _MOST_TOKENS
 
 
 def run_short(

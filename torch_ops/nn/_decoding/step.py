@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torch_ops._attention import append_and_attend
+from torch_ops._experts import experts, top_experts
 from torch_ops._linear import TORCH_ACTIVATIONS, gated_linear, linear, linear_multi
 from torch_ops._norm import rms_norm
-from torch_ops.nn._decoding.network import Attention, Mlp, Network, Norm, Projection
+from torch_ops.nn._decoding.network import Attention, Mixture, Mlp, Network, Norm, Projection
 from torch_ops.packing import PackedWeight
 
 
@@ -74,6 +75,7 @@ def attend(
         *(q, key, value, cache[0], cache[1], lengths, rotation),
         scale=attention.scale,
         window=attention.window,
+        sinks=attention.sinks,
         batch_invariant=invariant,
         **norms,
     )
@@ -89,8 +91,27 @@ def project_heads(attention: Attention, x: Tensor, invariant: bool) -> list[Tens
     return heads
 
 
-def feed_forward(mlp: Mlp, x: Tensor, residual: Tensor, invariant: bool) -> Tensor:
-    return add_result(mlp, _gate(mlp, normalize(mlp.norm, x), invariant), residual, invariant)
+def feed_forward(mlp: Mlp | Mixture, x: Tensor, residual: Tensor, invariant: bool) -> Tensor:
+    x = normalize(mlp.norm, x)
+    if isinstance(mlp, Mlp):
+        return add_result(mlp, _gate(mlp, x, invariant), residual, invariant)
+    _, weights, indices = route(mlp, x, invariant)
+    return mix(mlp, x, indices, weights, residual, invariant)
+
+
+def route(mixture: Mixture, x: Tensor, invariant: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits, the routing weights and the indices."""
+    logits = _project(mixture.router, x, invariant)
+    options = {"normalize": mixture.normalizes, "in_float32": mixture.routes_in_float32}
+    return logits, *top_experts(logits, mixture.experts_per_token, **options)
+
+
+def mix(
+    mixture: Mixture, x: Tensor, indices: Tensor, weights: Tensor, residual: Tensor, invariant: bool
+) -> Tensor:
+    operands = mixture.experts
+    options = operands.options() | {"residual": residual, "batch_invariant": invariant}
+    return experts(x, operands.gate_up, operands.down, indices, weights, **options)
 
 
 def head(network: Network, x: Tensor, invariant: bool, out: Tensor | None = None) -> Tensor:

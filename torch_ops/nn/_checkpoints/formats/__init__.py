@@ -8,12 +8,14 @@ from torch_ops.nn._checkpoints.formats.compressed_tensors import CompressedTenso
 from torch_ops.nn._checkpoints.formats.float8 import Float8
 from torch_ops.nn._checkpoints.formats.gptq import Gptq
 from torch_ops.nn._checkpoints.formats.layer_format import LayerFormat, require_one_of
+from torch_ops.nn._checkpoints.formats.mxfp4 import MxFloat4
 
 _BY_METHOD: dict[str, type[LayerFormat]] = {
     "compressed-tensors": CompressedTensors,
     "awq": Awq,
     "gptq": Gptq,
     "fp8": Float8,
+    "mxfp4": MxFloat4,
 }
 
 

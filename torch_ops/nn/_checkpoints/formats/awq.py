@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_ops.nn._checkpoints.formats.layer_format import (
@@ -16,7 +15,7 @@ from torch_ops.nn._checkpoints.formats.layer_format import (
     scheme_of,
 )
 from torch_ops.nn._checkpoints.formats.words import count_words, from_words
-from torch_ops.packing import PackedWeight
+from torch_ops.packing._codes import Codes
 
 
 class Awq(LayerFormat):
@@ -38,9 +37,9 @@ class Awq(LayerFormat):
         for key in ("version", "format", "checkpoint_format"):
             require_one_of(f"AWQ's {key}", str(settings.get(key) or "gemm").lower(), "gemm")
 
-    def weight(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> PackedWeight:
+    def codes(self, tensors: Mapping[str, Tensor]) -> Codes:
         codes, zero_points = self._rows(tensors["qweight"]), self._rows(tensors["qzeros"])
-        return self._packed(codes, tensors["scales"].t(), dtype, zero_points)
+        return self._codes(codes, tensors["scales"].t(), zero_points)
 
     def _rows(self, words: Tensor) -> Tensor:
         """A word holds rows 0, 2, 4, 6, 1, 3, 5 and 7."""

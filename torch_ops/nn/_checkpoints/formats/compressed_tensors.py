@@ -19,8 +19,7 @@ from torch_ops.nn._checkpoints.formats.layer_format import (
     scheme_of,
 )
 from torch_ops.nn._checkpoints.formats.words import count_words, from_words
-from torch_ops.packing import PackedWeight
-from torch_ops.packing._codes import split_nibbles
+from torch_ops.packing._codes import Codes, split_nibbles
 from torch_ops.packing._scheme import WHOLE, Scheme
 
 IN_WORDS, IN_NIBBLES = "pack-quantized", "mxfp4-pack-quantized"
@@ -78,7 +77,7 @@ class CompressedTensors(LayerFormat):
             _storage_of(settings, group)
             _scheme_of(group["weights"])
 
-    def weight(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> PackedWeight:
+    def codes(self, tensors: Mapping[str, Tensor]) -> Codes:
         shape = tensors.get("weight_shape")
         if shape is not None and shape.tolist() != [self.n, self.k]:
             raise ValueError(f"expected a weight_shape of {[self.n, self.k]}, got {shape.tolist()}")
@@ -96,7 +95,7 @@ class CompressedTensors(LayerFormat):
         group_indices = tensors.get("weight_g_idx")
         if group_indices is not None and (group_indices == -1).all():  # Never filled in.
             group_indices = None
-        return self._packed(codes, tensors["weight_scale"], dtype, zero_points, group_indices)
+        return self._codes(codes, tensors["weight_scale"], zero_points, group_indices)
 
 
 # The values of `actorder` with which groups are scattered.

@@ -1,6 +1,7 @@
 """Lossy weights as compressed-tensors stores them."""
 
 import math
+import re
 import warnings
 from typing import Any
 
@@ -21,23 +22,36 @@ Group = dict[str, Any]  # A config group, without its targets.
 
 def stored(weight: PackedWeight, quantize_x: bool) -> tuple[dict[str, Tensor], Group]:
     """The layer's tensors, on the CPU, and its scheme."""
+    plain = describable(weight)
+    return tensors_of(plain), group_of(plain, quantize_x)
+
+
+def describable(weight: PackedWeight) -> Codes:
     plain = weight._contents.decode()
     assert isinstance(plain, Codes)
     plain = _in_whole_groups(plain)
-    scheme, k = plain.scheme, weight.shape[1]
+    scheme, k = plain.scheme, plain.codes.shape[-1]
     is_ragged = scheme.group_rows == 1 and k % scheme.group_columns
     if is_ragged or plain.group_indices is not None:
         warnings.warn(
             f"save_pretrained: a weight has {'a short last group' if is_ragged else 'desc_act'}. "
             "torch_ops reads that back, but compressed-tensors 0.21 does not.",
-            stacklevel=5,
+            stacklevel=6,
         )
-    group = {
-        "format": _STORAGES[weight.format],
+    return plain
+
+
+def group_of(plain: Codes, quantize_x: bool) -> Group:
+    return {
+        "format": _STORAGES[plain.scheme.format],
         "weights": _weight_settings(plain),
         "input_activations": _activation_settings(plain) if quantize_x else None,
     }
-    return {name: each.contiguous().cpu() for name, each in _tensors(plain).items()}, group
+
+
+def tensors_of(plain: Codes) -> dict[str, Tensor]:
+    """Each with memory of its own, which safetensors needs."""
+    return {name: each.contiguous().to("cpu", copy=True) for name, each in _tensors(plain).items()}
 
 
 def settings(groups: dict[str, Group], dense_layers: list[str]) -> dict[str, Any]:
@@ -46,7 +60,10 @@ def settings(groups: dict[str, Group], dense_layers: list[str]) -> dict[str, Any
 
     def targets(group: Group) -> list[str]:
         own = [name for name, each in groups.items() if each == group]
-        return ["Linear"] if len(distinct) == 1 else own
+        if len(distinct) == 1:
+            return ["Linear"]
+        # transformers finds the experts' group by a pattern that names them.
+        return [f"re:{re.escape(name)}$" if "experts" in name else name for name in own]
 
     storages = {group["format"] for group in distinct}
     return {

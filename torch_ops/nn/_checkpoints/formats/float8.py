@@ -14,7 +14,7 @@ from torch_ops.nn._checkpoints.formats.layer_format import (
     require_one_of,
     scheme_of,
 )
-from torch_ops.packing import PackedWeight
+from torch_ops.packing._codes import Codes
 from torch_ops.packing._scheme import WHOLE
 
 
@@ -39,5 +39,5 @@ class Float8(LayerFormat):
     def check(settings: dict[str, Any]) -> None:
         require_one_of("FP8's fmt", settings.get("fmt") or "e4m3", "e4m3", "float8_e4m3fn")
 
-    def weight(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> PackedWeight:
-        return self._packed(tensors["weight"], tensors[self.scale], dtype)
+    def codes(self, tensors: Mapping[str, Tensor]) -> Codes:
+        return self._codes(tensors["weight"], tensors[self.scale])

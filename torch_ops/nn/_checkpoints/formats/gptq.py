@@ -18,7 +18,7 @@ from torch_ops.nn._checkpoints.formats.layer_format import (
     scheme_of,
 )
 from torch_ops.nn._checkpoints.formats.words import count_words, from_words
-from torch_ops.packing import PackedWeight
+from torch_ops.packing._codes import Codes
 
 
 class Gptq(LayerFormat):
@@ -47,10 +47,10 @@ class Gptq(LayerFormat):
         for key in ("rotation", "adapter"):
             require_one_of(f"GPTQ's {key}", settings.get(key) or None, None)
 
-    def weight(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> PackedWeight:
+    def codes(self, tensors: Mapping[str, Tensor]) -> Codes:
         codes = from_words(tensors["qweight"].t(), self.bits, self.k)
         zero_points = self._zero_points(tensors["qzeros"]).t()
-        return self._packed(codes, tensors["scales"].t(), dtype, zero_points, tensors.get("g_idx"))
+        return self._codes(codes, tensors["scales"].t(), zero_points, tensors.get("g_idx"))
 
     def _zero_points(self, words: Tensor) -> Tensor:
         """Version 1 stores each less 1, and the tools differ in what becomes of a 0."""

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ops.packing import PackedWeight
+from torch_ops.packing._codes import Codes, from_tensors
 from torch_ops.packing._scheme import WHOLE, Format, Scheme
 
 WIDE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -54,7 +54,7 @@ class LayerFormat:
         """Refuses what no layer could be read with."""
         raise NotImplementedError
 
-    def weight(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> PackedWeight:
+    def codes(self, tensors: Mapping[str, Tensor]) -> Codes:
         """From the expected tensors, in the expected shapes."""
         raise NotImplementedError
 
@@ -62,24 +62,20 @@ class LayerFormat:
     def scale_shape(self) -> tuple[int, int]:
         return self.scheme.scale_shape(self.n, self.k)
 
-    def _packed(
+    def _codes(
         self,
         codes: Tensor,
         scales: Tensor,
-        dtype: torch.dtype,
         zero_points: Tensor | None = None,
         group_indices: Tensor | None = None,
-    ) -> PackedWeight:
+    ) -> Codes:
         scheme = self.scheme
         default = scheme.middle_code if codes.dtype == torch.uint8 else 0
         if not scheme.has_zero_points and zero_points is not None:
             # Some tools store them for symmetric weights too, which would be larger and slower.
             zero_points = None if (zero_points.float() == default).all() else zero_points
-        return PackedWeight.from_codes(
-            *(scheme.format, codes, scales, zero_points),
-            dtype=dtype,
-            group_size=scheme.group_size,
-            group_indices=group_indices,
+        return from_tensors(
+            scheme.format, codes, scales, zero_points, scheme.group_size, group_indices
         )
 
 
