@@ -47,10 +47,8 @@ def check(x: Tensor, stacks: Sequence[Tensor], indices: Tensor, weights: Tensor)
     exact = torch.zeros_like(x[-1], dtype=torch.float64)
     for expert, weight in zip(indices[-1].tolist(), weights[-1].tolist(), strict=True):
         gate_up, down = (
-            each[expert].unpack(torch.float64)
-            if isinstance(each, torch_ops.PackedWeight)
-            else each[expert].double()
-            for each in stacks
+            one.unpack(torch.float64) if isinstance(one, torch_ops.PackedWeight) else one.double()
+            for one in (each[expert] for each in stacks)
         )
         exact += weight * (down @ gate(gate_up @ x[-1].double()))
     result = torch_ops.experts(x, stacks[0], stacks[1], indices, weights)[-1]

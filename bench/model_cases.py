@@ -80,7 +80,7 @@ def load_model(
     gc.collect()  # An earlier model.
     torch.manual_seed(0)
     factory: Any = transformers.AutoModelForCausalLM
-    changes = {"num_hidden_layers": layers} if layers else {}
+    changes: dict[str, Any] = {"num_hidden_layers": layers} if layers else {}
     if checkpoint:
         stock = factory.from_pretrained(checkpoint, dtype=torch.bfloat16, **changes).cuda()
     else:

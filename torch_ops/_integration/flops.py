@@ -75,7 +75,8 @@ def _stacked(op: Op, *args: object, **kwargs: object) -> int:
         return math.prod((arguments[format] or arguments[stack])[1:3])
 
     if "indices" not in arguments:
-        return 2 * int(arguments.get("x", arguments.get("grad"))[0]) * weights("weights", "format")
+        rows: int = arguments["x" if "x" in arguments else "grad"][0]
+        return 2 * rows * weights("weights", "format")
     each = weights("gate_up", "gate_up_format") + weights("down", "down_format")
     return 2 * math.prod(arguments["indices"]) * each
 

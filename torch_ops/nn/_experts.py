@@ -1,4 +1,4 @@
-"""Our experts implementation for transformers, whose modules hold all experts' weights in stacks."""
+"""Our experts implementation for transformers, whose modules hold the weights in stacks."""
 
 import warnings
 from collections.abc import Callable
@@ -162,7 +162,7 @@ def _forward(
 
 
 def _register(moe: Any) -> None:
-    # This runs inside somebody else's import, which a change in transformers must not make us break.
+    # This runs inside somebody else's import, which must succeed even if transformers has changed.
     try:
         moe.ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)
     except Exception as error:

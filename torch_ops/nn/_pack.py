@@ -30,7 +30,7 @@ def pack(
     batch_invariant: bool = False,
     progress: bool = True,
 ) -> Report:
-    """Packs the weights of the model's linear layers and experts, one at a time, and accelerates it.
+    """Packs the model's linear layers and experts, one weight at a time, and accelerates it.
 
     Each dense weight is freed as soon as it is packed, and packed weights are frozen. Lossy formats
     leave embeddings, routers and the output head as they are. Bad input changes nothing.
@@ -104,7 +104,7 @@ def unpack(model: Module, *, progress: bool = True) -> None:
 def choose_before_loading(
     model: Module, *, skip: object, quantize_x: bool, **options: Any
 ) -> list[str]:
-    """The parameters that ``pack`` would pack and no layers share, while they hold no values yet."""
+    """The unshared parameters that ``pack`` would pack, for a model that holds no values yet."""
     choice = choose_layers(model, options["format"], modules_named(model, skip), is_loading=True)
     _check_options(choice, options, quantize_x)
     _check_dtypes(model, choice, options["format"])

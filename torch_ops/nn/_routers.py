@@ -29,13 +29,13 @@ def routers_in(block: Module) -> dict[str, Module]:
 
 
 def take_over(router: Module, batch_invariant: bool) -> None:
-    change_class(router, _derived_class(original_class(router)))
+    change_class(router, _derived_class(original_class(router)))  # type: ignore[arg-type]
     vars(router)["batch_invariant"] = batch_invariant
 
 
 def blank_router(base: type[Module]) -> Module:
     """Users' pickles name this function, so it must stay here."""
-    derived = _derived_class(base)
+    derived = _derived_class(base)  # type: ignore[arg-type]
     return derived.__new__(derived)
 
 

@@ -98,7 +98,8 @@ class Survey:
         if runs_portably(device, stacks[0].dtype) and not (
             self._batch_invariant or has_packed_stack(module)
         ):
-            outcome = f"left to transformers, since {route_for(device, stacks[0].dtype, False, False).reason}"
+            route = route_for(device, stacks[0].dtype, False, False)
+            outcome = f"left to transformers, since {route.reason}"
         elif stacks[0].is_cuda and (why := _why_portable(module)):
             outcome = f"on the CUDA cores and slow, since {why}"
         else:

@@ -9,23 +9,23 @@ from torch_ops._experts import experts, experts_arguments, grouped_arguments, gr
 from torch_ops.tuning._explanation import Explanation
 
 
-def grouped_plans(*args: Any, **options: Any) -> list[str]:
+def grouped_plans(*args: object, **options: object) -> list[str]:
     """The names that ``grouped_linear`` accepts as ``plan``, the most promising at the top."""
     return _ops.grouped_plan_names(*grouped_arguments(*_all(grouped_linear, args, options)))[0]
 
 
-def experts_plans(*args: Any, **options: Any) -> list[list[str]]:
+def experts_plans(*args: object, **options: object) -> list[list[str]]:
     """The same for each of the two products of ``experts``."""
     return _ops.experts_plan_names(*experts_arguments(*_all(experts, args, options)))
 
 
-def explain_grouped(*args: Any, **options: Any) -> Explanation:
+def explain_grouped(*args: object, **options: object) -> Explanation:
     """The plan that ``grouped_linear`` runs on the current stream, and why."""
     arguments = grouped_arguments(*_all(grouped_linear, args, options))
     return Explanation.of(_ops.explain_grouped(*arguments))
 
 
-def explain_experts(*args: Any, **options: Any) -> Explanation:
+def explain_experts(*args: object, **options: object) -> Explanation:
     """The same for ``experts``."""
     return Explanation.of(_ops.explain_experts(*experts_arguments(*_all(experts, args, options))))
 

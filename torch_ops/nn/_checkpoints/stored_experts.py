@@ -28,7 +28,7 @@ from torch_ops.packing._contents import Contents
 from torch_ops.packing._shards import stacked
 
 # What each stack's parts are called where experts are stored one by one.
-PART_NAMES = {
+PART_NAMES: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
     "down_proj": [("down_proj",), ("w2",)],
 }

@@ -127,8 +127,8 @@ def _of_mixture(
     experts_inputs: list[Tensor],
     noisy: Callable[[Tensor], Tensor],
 ) -> Iterator[_Comparison]:
-    """Rounding can make a router choose another of two nearly equal experts. So the choice is judged
-    by its logits and weights, and the experts run on the model's own."""
+    """Rounding can make a router choose another of two nearly equal experts. So the choice is
+    judged by its logits and weights, and the experts run on the model's own."""
     _, indices, weights = experts_inputs
     inputs = [normalize(mixture.norm, x) for x in (before, noisy(before))]
     routes = [route(mixture, x, False) for x in inputs]

@@ -110,7 +110,8 @@ def mix(
     mixture: Mixture, x: Tensor, indices: Tensor, weights: Tensor, residual: Tensor, invariant: bool
 ) -> Tensor:
     operands = mixture.experts
-    options = operands.options() | {"residual": residual, "batch_invariant": invariant}
+    options: dict[str, Any] = operands.options()
+    options |= {"residual": residual, "batch_invariant": invariant}
     return experts(x, operands.gate_up, operands.down, indices, weights, **options)
 
 
