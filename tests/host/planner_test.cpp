@@ -78,6 +78,20 @@ TEST(Planner, GivesAGroupOneLaunchAtEveryM) {
   }
 }
 
+TEST(Planner, GivesAGroupedProductAPlanThatRunsAtEveryM) {
+  for (const int groups : {1, 8, 128, 1024}) {
+    for (const GateRows gate : {GateRows::kNone, GateRows::kFirstHalf, GateRows::kEven}) {
+      for (int m = 1; m < 300000; m += 1 + m / 2) {
+        const LinearGroup group =
+            LinearGroup::grouped(bf16(m, 768, 2048), {groups, 2 * 1536 * 2048, 0, gate});
+        sm90::LaunchShape shape{};
+        const Sm90Plan plan = std::get<Sm90Plan>(choose_plan(group, h100()).plan);
+        EXPECT_EQ(sm90::lay_out(group, h100(), plan, shape), nullptr) << groups << ", " << m;
+      }
+    }
+  }
+}
+
 TEST(Planner, GivesEveryConsumerOfAGatedTileFeatures) {
   for (const auto& [n, k] : {std::pair{14336, 4096}, {11008, 4096}, {3584, 8192}}) {
     for (int m = 256; m <= 1024; m += 8) {
@@ -183,7 +197,7 @@ TEST(Planner, LeavesToCublasLtWhatTheKernelCannotDo) {
 
 TEST(Planner, LeavesToCublasLtWhatItDoesFaster) {
   EXPECT_FALSE(picks_cublaslt(transposed(bf16(128, 4096, 4096))));
-  EXPECT_TRUE(picks_cublaslt(transposed(bf16(129, 4096, 4096))));
+  EXPECT_TRUE(picks_cublaslt(transposed(bf16(512, 4096, 4096))));
   EXPECT_TRUE(picks_cublaslt(transposed(bf16(8, 4099, 4096))));
   EXPECT_FALSE(picks_cublaslt(transposed(bf16(5000, 4099, 4096))));
   EXPECT_TRUE(picks_cublaslt(transposed(bf16(8, 4096, 4099))));

@@ -50,6 +50,7 @@ TEST(ReleasedHeaders, DescribeALaunch) {
 
   LaunchShape shape{};
   ASSERT_EQ(lay_out(group, h100(), plan, shape), nullptr);
+  shape.has_aligned_outputs = true;  // A Geometry says nothing of the epilogue.
   EXPECT_EQ(CostModel{}.estimate_us(h100(), geometry), CostModel{}.estimate_us(h100(), shape));
 }
 

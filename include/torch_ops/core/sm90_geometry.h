@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 
 #include "torch_ops/core/gemm/sm90/launch_shape.h"
 #include "torch_ops/core/sm90_config.h"
@@ -34,7 +33,7 @@ struct Geometry {
   std::int64_t repacked_x_bytes;
 
   static Geometry of(const LaunchShape& shape) {
-    const auto& [ring, partials, staging, barriers_offset] = shape.storage;
+    const auto& [ring, partials, staging, barriers_offset, group_table_bytes] = shape.storage;
     const auto* config = std::ranges::find_if(kKernelConfigs, [&](const KernelConfig& each) {
       return each.weights() == kKernels[shape.kernel].weights_per_tile() &&
              each.max_rows() >= shape.grid.tile.features &&
@@ -42,7 +41,7 @@ struct Geometry {
     });
     return {static_cast<int>(config - kKernelConfigs.begin()),
             shape.clusters,
-            std::bit_cast<TileScheduler>(TileScheduler::Parts{shape.grid, shape.layers}),
+            TileScheduler::of({shape.grid, shape.layers}),
             {ring.stages, ring.k_tiles_per_stage, ring.stage_bytes, ring.x_offset,
              ring.k_tile_bytes, partials.offset, staging.offset, staging.tokens,
              staging.borrowed_tokens, barriers_offset, shape.storage.total_bytes()},

@@ -1,6 +1,8 @@
 // The released names for gemm/sm90/tile_grid.h. Only users' programs include it.
 #pragma once
 
+#include <bit>
+
 #include "torch_ops/core/gemm/sm90/tile_grid.h"
 
 namespace torch_ops {
@@ -25,7 +27,7 @@ struct ClusterPlace : sm90::ClusterCoord {
   int row = feature;
 };
 
-// A TileGrid and its LayerBoundaries, field for field.
+// A TileGrid and its LayerBoundaries.
 struct TileScheduler {
   int n;
   int m;
@@ -43,6 +45,23 @@ struct TileScheduler {
     sm90::TileGrid grid;
     sm90::LayerBoundaries layers;
   };
+  static constexpr TileScheduler of(const Parts& parts) {
+    const auto& [grid, layers] = parts;
+    TileScheduler tiles{grid.problem.features,
+                        grid.problem.tokens,
+                        grid.k_tiles,
+                        grid.tile.features,
+                        grid.tile.tokens,
+                        grid.cluster,
+                        grid.cluster_tiles.features,
+                        grid.cluster_tiles.tokens,
+                        grid.raster_width,
+                        layers.count};
+    for (int i = 0; i < tiles.seam_count; ++i) {
+      tiles.seams[i] = std::bit_cast<LayerSeam>(layers.boundaries[i]);
+    }
+    return tiles;
+  }
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr Parts parts() const {
     Parts parts{{{n, m},
                  k_boxes,
