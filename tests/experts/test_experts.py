@@ -1,5 +1,7 @@
 """experts on every device, with whatever plans it gets."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -148,6 +150,17 @@ def test_gradients_in_16_bits(options, format, dtype, device):
     assert_equal(experts(**trained, **options), experts(**layer, **options))
 
 
+@pytest.mark.parametrize(("weight", "scale"), [(2.0**-3, 2000), (2.0**-27, 1024)])
+def test_a_scaled_loss_neither_overflows_nor_vanishes_in_float16(weight, scale, device):
+    ones = functools.partial(torch.ones, dtype=torch.float16, device=device)
+    layer = {"x": ones(1, 64), "gate_up": ones(1, 16, 64) / 64, "down": ones(1, 64, 8)}
+    layer |= {"down_bias": ones(1, 64), "indices": ones(1, 1, dtype=torch.int64) - 1}
+    layer["routing_weights"] = ones(1, 1, dtype=torch.float32) * weight
+    exact = gradients(experts_in_float64, layer, ones(1, 64).double() * scale)
+    results = gradients(experts, layer, ones(1, 64) * scale)
+    torch.testing.assert_close(results, exact, rtol=5e-3, atol=1e-7)
+
+
 @pytest.mark.parametrize("activation", GATES)
 def test_every_mode_of_differentiation(activation, device):
     layer = random_layer(3, device, torch.float64, count=2, hidden=3, inner=2, each=2)
@@ -270,6 +283,7 @@ def test_top_experts(count, normalize, any_dtype, device):
         ({"activation": "tanh"}, "expected activation to be .* or 'clamped_swiglu', got 'tanh'"),
         ({"activation": torch.relu}, "expected a name"),
         ({"limit": 0}, "expected a positive limit"),
+        ({"limit": 1e300}, "expected a positive limit that float32 can hold"),
     ],
 )
 def test_bad_arguments(change, message):

@@ -141,6 +141,14 @@ def test_gradients_are_exact(kind, name, device):
         assert_equal(result, right.to(result.dtype))
 
 
+def test_gradients_for_one_row_with_an_odd_stride(device):
+    where = {"dtype": torch.bfloat16, "device": device}
+    x, grad = ternary(1, 67, **where)[:, :64], ternary(32, 1, **where).t()
+    weights = ternary(1, 32, 64, **where).requires_grad_()
+    grouped_linear(x, weights, offsets_of([1], device)).backward(grad)
+    assert_equal(weights.grad[0], grad.t() * x)
+
+
 def test_every_mode_of_differentiation(device):
     shapes = [(7, 5), (3, 4, 5), (3, 4)]
     leaves = [

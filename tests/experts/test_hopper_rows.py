@@ -128,3 +128,20 @@ def test_a_plan_that_cannot_run_raises(plan, why):
     arguments = (ternary(300, 128), ternary(2, 64, 128), offsets_of([100, 200]))
     with pytest.raises(RuntimeError, match=f"grouped_linear: plan '{plan}' cannot run.*{why}"):
         grouped_linear(*arguments, plan=plan, batch_invariant=True)
+
+
+def test_explain_refuses_the_plans_that_the_op_does():
+    x, stack = ternary(300, 128).float(), ternary(2, 64, 128).float()
+    for function in (grouped_linear, tuning.explain_grouped):
+        with pytest.raises(RuntimeError, match="cannot run"):
+            function(x, stack, offsets_of([100, 200]), plan="sm90_64x8x64_cluster1x1_split1_full")
+
+
+def test_a_layer_that_goes_by_parts_is_explained_by_its_two_products():
+    layer = Layer("int4-32", 4, 128, 40)  # A packed gate needs I in sixteens.
+    arguments = (layer.exact_x(9), *layer.stacks, *layer.routing(9, 2))
+    plan = tuning.explain_experts(*arguments).plan
+    assert plan == ",".join(each[0] for each in tuning.experts_plans(*arguments))
+    assert experts(*arguments, plan=plan).equal(experts(*arguments))
+    kernels = launched_kernels(lambda: experts(*arguments, plan=plan))
+    assert sum("sm90::grouped_kernel" in name for name in kernels) == plan.count("sm90") == 2

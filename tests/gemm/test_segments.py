@@ -103,6 +103,14 @@ def test_neither_m_nor_layouts_nor_siblings_matter(shape):
 
 
 @hopper
+def test_transposed_siblings_with_other_segments_are_read_in_place():
+    x, weights = draw(16, 4168), [draw(4168, n).t() for n in (136, 2048)]
+    siblings = functools.partial(linear_multi, x, weights, batch_invariant=True)
+    assert_equal(siblings(), [invariant(x, each) for each in weights])
+    assert ["sm90" in name for name in launched_kernels(siblings)] == [True, True]
+
+
+@hopper
 @pytest.mark.parametrize("variant", FEW, ids=str)
 def test_packed_layers_too(variant):
     n, k = 200, 7680

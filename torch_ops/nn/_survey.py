@@ -237,7 +237,7 @@ def _why_portable(module: Module) -> str | None:
     routing = (x.new_empty(1, 1, dtype=torch.int64), x.new_empty(1, 1))
     options = (activation, False, None, None, False, 1.0, None, None)
     explanation = explain_experts(*experts_arguments(x, gate_up, down, *routing, *options))
-    return explanation.reason if explanation.plan == "portable" else None
+    return explanation.reason if "portable" in explanation.plan else None
 
 
 def _shared_launches(module: Module, sites: Sites) -> list[str]:

@@ -27,11 +27,11 @@ Tensor input_gradient(const Tensor& grad, Stack weights, const Tensor& offsets) 
   return product(grad, {weights.data.mT(), {}}, offsets);
 }
 
-// Each group's sum of its rows, times their factors.
-Tensor group_sums(const Tensor& rows, const Tensor& factors, const Tensor& offsets) {
+// Each group's sum of its rows.
+Tensor group_sums(const Tensor& rows, const Tensor& offsets) {
   // Eight columns, which the tensor cores can take.
-  const Tensor columns = factors.to(rows.scalar_type()).expand_symint({rows.sym_size(0), 8});
-  return dispatch(OuterCall{rows, columns, offsets}).select(2, 0);
+  const Tensor ones = rows.new_ones_symint({rows.sym_size(0), 8});
+  return dispatch(OuterCall{rows, ones, offsets}).select(2, 0);
 }
 
 // Raises if one has lost its storage since the forward pass.
@@ -74,7 +74,7 @@ struct GroupedFunction : torch::autograd::Function<GroupedFunction> {
       result[0] =
           input_gradient(grad, {saved[1], context->saved_data["format"].toIntVector()}, offsets);
     if (wants[1]) result[1] = dispatch(OuterCall{grad, saved[0], offsets});
-    if (wants[2]) result[2] = group_sums(grad, grad.new_ones({1}), offsets);
+    if (wants[2]) result[2] = group_sums(grad, offsets);
     return result;
   }
 };
@@ -157,6 +157,7 @@ struct ExpertsFunction : torch::autograd::Function<ExpertsFunction> {
     const std::vector<std::int64_t> formats[] = {data["gate_up_format"].toIntVector(),
                                                  data["down_format"].toIntVector()};
     const Stack gate_up{saved[kGateUp], formats[0]};
+    const Stack down{saved[kDown], formats[1]};
     const at::ScalarType dtype = grad.scalar_type();
     const at::ScalarType wide = at::toOpMathType(dtype);
 
@@ -176,27 +177,38 @@ struct ExpertsFunction : torch::autograd::Function<ExpertsFunction> {
                                    .index_select(0, pairs.row_pairs)
                                    .unsqueeze(1);
     const Tensor row_grad = grad.index_select(0, pairs.row_tokens);
-    const Tensor unweighted_hidden_grad =
-        input_gradient(row_grad, {saved[kDown], formats[1]}, offsets);
+    // One product of the unweighted gradient serves both the hidden rows and the routing weights.
+    // But float16 could overflow in it where the weighted gradient does not.
+    const bool weighs_first = dtype == at::kHalf;
+    const Tensor weighted_grad =
+        weighs_first || wants[kDownBias] ? (row_grad * row_weights).to(dtype) : Tensor();
+    const Tensor hidden_grad =
+        input_gradient(weighs_first ? weighted_grad : row_grad, down, offsets);
 
     variable_list result(kIndices + 1);
     if (data["has_residual"].toBool()) result[kResidual] = grad;
-    if (wants[kDown])
-      result[kDown] = dispatch(OuterCall{row_grad, (hidden * row_weights).to(dtype), offsets});
-    if (wants[kDownBias]) result[kDownBias] = group_sums(row_grad, row_weights, offsets);
-    if (wants[kWeights]) {
-      Tensor dots = (hidden * unweighted_hidden_grad).sum(1);
+    if (wants[kDown]) {
+      result[kDown] =
+          weighs_first ? dispatch(OuterCall{weighted_grad, hidden.to(dtype), offsets})
+                       : dispatch(OuterCall{row_grad, (hidden * row_weights).to(dtype), offsets});
+    }
+    if (wants[kDownBias]) result[kDownBias] = group_sums(weighted_grad, offsets);
+    if (wants[kWeights] && weighs_first) {
+      const Tensor rows = product(hidden.to(dtype), down, offsets, saved[kDownBias]);
+      result[kWeights] = by_pair((rows.to(wide) * row_grad).sum(1));
+    } else if (wants[kWeights]) {
+      Tensor dots = (hidden * hidden_grad).sum(1);
       if (const Tensor& bias = saved[kDownBias]; bias.defined()) {
         dots = dots + product(row_grad, {bias.unsqueeze(1), {}}, offsets).squeeze(1);
       }
       result[kWeights] = by_pair(dots);
     }
     if (!wants[kX] && !wants[kGateUp] && !wants[kGateUpBias]) return result;
-    const Tensor sums_grad = gate.sums_gradient(unweighted_hidden_grad * row_weights).to(dtype);
+    const Tensor sums_grad =
+        gate.sums_gradient(weighs_first ? hidden_grad : hidden_grad * row_weights).to(dtype);
     if (wants[kX]) result[kX] = by_pair(input_gradient(sums_grad, gate_up, offsets)).sum(1);
     if (wants[kGateUp]) result[kGateUp] = dispatch(OuterCall{sums_grad, x, offsets});
-    if (wants[kGateUpBias])
-      result[kGateUpBias] = group_sums(sums_grad, grad.new_ones({1}), offsets);
+    if (wants[kGateUpBias]) result[kGateUpBias] = group_sums(sums_grad, offsets);
     return result;
   }
 };

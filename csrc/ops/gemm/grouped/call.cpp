@@ -2,6 +2,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include <cmath>
+#include <limits>
+
 namespace torch_ops::ops::grouped {
 namespace {
 
@@ -108,7 +111,9 @@ void ExpertsCall::check() const {
   TORCH_CHECK(!activation || is_clamped() || parse_activation(*activation), kName,
               ": expected activation to be None, 'relu', 'gelu', 'gelu_tanh', 'silu' or '",
               kClampedGate, "', got '", *activation, "'");
-  TORCH_CHECK(static_cast<float>(limit) > 0, kName, ": expected a positive limit, got ", limit);
+  TORCH_CHECK(static_cast<float>(limit) > 0 &&
+                  (std::isinf(limit) || limit <= std::numeric_limits<float>::max()),
+              kName, ": expected a positive limit that float32 can hold, got ", limit);
   checks.grouped_plan(gate_up_plan());
   checks.grouped_plan(down_plan());
 }

@@ -53,14 +53,16 @@ class FusedExperts {
   }
 
   [[nodiscard]] PlanNames plan_names() const {
-    if (obstacle() == nullptr) return {gate_up_.plan_names(), down_.plan_names()};
-    return {{std::string(kPortablePlan)}, {std::string(kPortablePlan)}};
+    return {first_product().plan_names(), down_.plan_names()};
   }
 
   [[nodiscard]] linear::LinearExplanation explain() const {
-    if (const char* why = obstacle()) return {std::string(kPortablePlan), why};
-    const linear::LinearExplanation first = gate_up_.explain();
-    return {first.plan + "," + down_.explain().plan, first.reason, workspace().bytes};
+    const linear::LinearExplanation first = first_product().explain();
+    const std::string second = down_.explain().plan;
+    const bool is_all_portable = first.plan == kPortablePlan && second == kPortablePlan;
+    const std::string plan = is_all_portable ? second : first.plan + "," + second;
+    if (const char* why = obstacle()) return {plan, why};
+    return {plan, first.reason, workspace().bytes};
   }
 
   Tensor run() {
@@ -130,6 +132,12 @@ class FusedExperts {
             end};
   }
 
+  // It has no gate if the layer goes by parts.
+  [[nodiscard]] Product first_product() const {
+    if (obstacle() == nullptr) return gate_up_;
+    return {options(call_.gate_up_plan()), call_.gate_up_stack(), call_.gate_up_bias};
+  }
+
   [[nodiscard]] Product::Options options(std::optional<std::string_view> plan) const {
     return {ExpertsCall::kName, pairs_, call_.x.scalar_type(), call_.batch_invariant, plan};
   }
@@ -144,11 +152,10 @@ Tensor experts_cuda(const ExpertsCall& call) {
   call.check();
   const c10::cuda::CUDAGuard device(call.x.device());
   FusedExperts fused(call);
-  const char* why = fused.obstacle();
-  if (why == nullptr) return naming_the_op(ExpertsCall::kName, [&] { return fused.run(); });
-  TORCH_CHECK(!call.plan || call.gate_up_plan() == kPortablePlan ||
-                  call.down_plan() == kPortablePlan || call.indices.numel() == 0,
-              ExpertsCall::kName, ": plan '", *call.plan, "' cannot run: ", why);
+  if (fused.obstacle() == nullptr)
+    return naming_the_op(ExpertsCall::kName, [&] { return fused.run(); });
+  if (call.plan && call.indices.numel() > 0)
+    std::ignore = fused.explain();  // Raises if it cannot run.
   return experts_by_parts(call, /*is_differentiable=*/false);
 }
 
@@ -159,10 +166,11 @@ Tensor outer_cuda(const OuterCall& call) {
   const Tensor left = aligned_and_contiguous(call.left);
   const Tensor right = aligned_and_contiguous(call.right);
   const std::int64_t groups = call.offsets.size(0);
-  // Elsewhere PyTorch's grouped product reads the offsets on the host.
+  // Elsewhere PyTorch's grouped product reads the offsets on the host. It also refuses the strides
+  // that a contiguous tensor of one row may have.
   const bool suits_pytorch =
       left.scalar_type() == at::kBFloat16 && describe_device(stream).compute_capability == 90 &&
-      std::min({groups, left.numel(), right.numel()}) > 0 && groups < 1024 &&
+      left.size(0) > 1 && std::min({groups, left.numel(), right.numel()}) > 0 && groups < 1024 &&
       left.size(1) % 8 == 0 && right.size(1) % 8 == 0 &&
       std::max({left.numel(), right.numel(), groups * left.size(1) * right.size(1)}) <=
           std::numeric_limits<int>::max();

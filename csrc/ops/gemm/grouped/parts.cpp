@@ -113,7 +113,9 @@ Tensor transposed_product(const TransposedCall& call) {
   Tensor result = call.empty_result();
   const std::int64_t column_bytes =
       std::max<std::int64_t>(1, groups * layout.n * grad.element_size());
-  const std::int64_t width = round_up(ceil_div(kSliceBytes, column_bytes), packed::kTileColumns);
+  const std::int64_t width =
+      std::max<std::int64_t>(1, kSliceBytes / column_bytes / packed::kTileColumns) *
+      packed::kTileColumns;
   linear::for_each_piece(layout.k, width, [&](packed::Range columns) {
     const Tensor slice = at::empty({groups, layout.n, columns.size()}, grad.options());
     for (std::int64_t group = 0; group < groups; ++group) {

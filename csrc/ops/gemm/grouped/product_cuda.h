@@ -86,19 +86,19 @@ class Product {
                                   .out = out,
                                   .routing = routing};
     naming_the_op(options_.op, [&] {
-      const char* why = why_portable();
-      if (why == nullptr) return prepare()->launcher->launch(pointers, nullptr, stream_);
-      require(!options_.plan || options_.plan == kPortablePlan, "plan '",
-              options_.plan.value_or(""), "' cannot run: ", why);
+      if (why_portable_as_planned() == nullptr)
+        return prepare()->launcher->launch(pointers, nullptr, stream_);
       launch_portable_grouped(group(), pointers, stream_);
     });
   }
 
   // Raises if it has a plan that cannot run.
   [[nodiscard]] linear::LinearExplanation explain() const {
-    if (const char* why = why_portable()) return {std::string(kPortablePlan), why};
-    const auto prepared = naming_the_op(options_.op, [&] { return prepare(); });
-    return {plan_name(prepared->choice.plan), prepared->choice.reason};
+    return naming_the_op(options_.op, [&]() -> linear::LinearExplanation {
+      if (const char* why = why_portable_as_planned()) return {std::string(kPortablePlan), why};
+      const auto prepared = prepare();
+      return {plan_name(prepared->choice.plan), prepared->choice.reason};
+    });
   }
 
   [[nodiscard]] std::vector<std::string> plan_names() const {
@@ -111,6 +111,15 @@ class Product {
   }
 
  private:
+  // Raises if the caller has asked for another plan.
+  [[nodiscard]] const char* why_portable_as_planned() const {
+    const char* why = why_portable();
+    if (why != nullptr && options_.plan) {
+      require(options_.plan == kPortablePlan, "plan '", *options_.plan, "' cannot run: ", why);
+    }
+    return why;
+  }
+
   [[nodiscard]] LinearGroup group() const { return LinearGroup::grouped(layer_, stack_); }
 
   [[nodiscard]] std::shared_ptr<const PreparedLinear> prepare() const {
