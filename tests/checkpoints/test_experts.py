@@ -1,6 +1,7 @@
 """Checkpoints of mixtures, with quantised experts that are stored one by one or stacked."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -137,7 +138,7 @@ def test_gpt_oss_stays_in_4_bits_with_transformers_own_values(tmp_path, device):
     )
 
 
-@pytest.mark.filterwarnings("ignore:save_pretrained. torch_ops reads this family's")
+@pytest.mark.filterwarnings("ignore:save_pretrained. load these packed experts")
 @pytest.mark.parametrize("format", ["lossless", "fp8", "int4", "mxfp4"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_experts_are_packed_while_they_load_and_load_back(family, format, tmp_path, monkeypatch):
@@ -155,6 +156,46 @@ def test_experts_are_packed_while_they_load_and_load_back(family, format, tmp_pa
     )
     assert [*loaded.state_dict()] == [*model.state_dict()]
     assert_equal(output_of(loaded), output_of(model))
+
+
+def test_stock_transformers_tells_routed_from_shared_experts(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = mixture("deepseek_v3", dtype=torch.bfloat16)
+    nn.pack(model, "int4", group_size=32, skip="mlp.experts", progress=False)
+    nn.pack(model, "int8", progress=False)
+    with warnings.catch_warnings(action="error"):
+        model.save_pretrained(tmp_path)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = last_experts(model).down_proj.unpack(torch.float32)
+    torch.testing.assert_close(last_experts(stock).down_proj.float(), expected, rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"format": "int8", "skip": "layers.0"}, {"format": "int4"}],
+        [{"format": "int4", "symmetric": False}],
+        [{"format": "fp8", "group_size": (32, 32)}],
+    ],
+    ids=["two formats", "zero points", "blocks"],
+)
+def test_saving_warns_of_experts_that_stock_transformers_misreads(steps, tmp_path):
+    model = mixture("mixtral", dtype=torch.bfloat16)
+    for options in steps:
+        nn.pack(model, **options, progress=False)
+    with pytest.warns(UserWarning, match="transformers alone would fail on them, or load wrong"):
+        model.save_pretrained(tmp_path)
+    assert_equal(output_of(nn.from_pretrained(tmp_path)), output_of(model))
+
+
+def test_experts_that_transformers_renames_load_back(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}
+    config = transformers.GraniteMoeConfig(vocab_size=320, num_hidden_layers=1, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    nn.pack(model, "int4", progress=False)
+    with pytest.warns(UserWarning, match="load these packed experts with torch_ops"):
+        model.save_pretrained(tmp_path)
+    assert_equal(output_of(nn.from_pretrained(tmp_path)), output_of(model))
 
 
 @pytest.mark.parametrize(

@@ -214,3 +214,43 @@ def test_the_decoder_refuses_a_router_that_chooses_otherwise(monkeypatch):
     monkeypatch.setattr(router, "forward", next_experts)
     with pytest.raises(nn.CannotDecode, match="layer 0's choice of experts differs"):
         nn.Decoder(model, 1, 8)
+
+
+def test_experts_under_an_adapter_stay_dense():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(mixture("qwen3_moe"), config)
+    report = nn.pack(model, "int8", progress=False)
+    assert any("peft adds an adapter" in reason for reason in report.not_packed.values())
+    model(random_ids(2, 9)).logits.sum().backward()
+    assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
+
+    nn.pack(packed := mixture("qwen3_moe"), "int8", progress=False)
+    with pytest.raises(NotImplementedError, match="pack with skip='experts'"):
+        peft.get_peft_model(packed, config)(random_ids(2, 9))
+
+
+def test_packed_experts_in_a_stock_model_ask_for_accelerate():
+    packed, stock = (mixture("mixtral", dtype=torch.bfloat16) for _ in range(2))
+    ids = random_ids(2, 9)
+    nn.pack(packed, "int8", progress=False)
+    stock.load_state_dict(packed.state_dict(), assign=True)
+    with pytest.raises(NotImplementedError, match=r"needs torch_ops.nn.accelerate\(model\)"):
+        stock(ids)
+    nn.accelerate(stock)
+    assert_equal(stock(ids).logits, packed(ids).logits)
+
+
+def test_fp8_experts_beside_ours_keep_their_implementation(monkeypatch):
+    from transformers.integrations import finegrained_fp8
+
+    model = mixture("mixtral")
+    finegrained_fp8.replace_with_fp8_linear(
+        model, ["model.layers.0", "lm_head"], transformers.FineGrainedFP8Config(), True
+    )
+    implementations = finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS
+    former = {model.config._experts_implementation: lambda *_: "theirs"}
+    monkeypatch.setattr(implementations, "_local_mapping", former)  # The real one needs a GPU.
+    nn.accelerate(model)
+    assert model.config._experts_implementation == "torch_ops"
+    assert last_experts(model)(None, None, None) == "theirs"

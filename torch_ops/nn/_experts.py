@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -143,16 +144,20 @@ def _is_left_to_transformers(module: Any, x: Tensor) -> bool:
     return runs_portably(x.device, torch.get_autocast_dtype("cuda") if is_cast else x.dtype)
 
 
+def _run_former(implementations: Any, module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    eager = type(module).forward.__wrapped__
+    former = implementations.get(getattr(module, _FORMER, "grouped_mm"), eager)
+    result: Tensor = former(module, *args, **kwargs)
+    return result
+
+
 def _forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     if _is_left_to_transformers(module, hidden_states):
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-        eager = type(module).forward.__wrapped__
-        former = ALL_EXPERTS_FUNCTIONS.get(getattr(module, _FORMER, "grouped_mm"), eager)
-        result: Tensor = former(module, hidden_states, top_k_index, top_k_weights)
-        return result
+        return _run_former(ALL_EXPERTS_FUNCTIONS, module, hidden_states, top_k_index, top_k_weights)
     operands = operands_of(module)
     return experts(
         *(hidden_states, operands.gate_up, operands.down, top_k_index, top_k_weights),
@@ -161,12 +166,21 @@ def _forward(
     ).to(hidden_states.dtype)
 
 
-def _register(moe: Any) -> None:
+def _register(name: str, is_ours: bool, integration: Any) -> None:
     # This runs inside somebody else's import, which must succeed even if transformers has changed.
     try:
-        moe.ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)
+        implementations = getattr(integration, name)
+        forward = _forward if is_ours else partial(_run_former, implementations)
+        implementations.register(IMPLEMENTATION, forward)
     except Exception as error:
         warnings.warn(f"torch_ops' experts do not fit this transformers: {error!r}", stacklevel=1)
 
 
-wrapt.register_post_import_hook(_register, "transformers.integrations.moe")
+wrapt.register_post_import_hook(
+    partial(_register, "ALL_EXPERTS_FUNCTIONS", True), "transformers.integrations.moe"
+)
+# Its FP8 experts look the config's implementation up in a list of their own.
+wrapt.register_post_import_hook(
+    partial(_register, "ALL_FP8_EXPERTS_FUNCTIONS", False),
+    "transformers.integrations.finegrained_fp8",
+)

@@ -68,10 +68,13 @@ def choose_layers(
     choice.left_out = {name: choice.left_out[name] for name in layers if name in choice.left_out}
 
     shared = {holder for holders in all_holders if len(holders) > 1 for holder in holders}
+    adapted = {each.base_layer for each in modules.values() if _is_lora(each)}
     for name, module in modules.items():
         for key in STACKS if is_experts(module) else ():
             reason = "skip names it" if module in skipped else why_not_served(module)
             reason = reason or _why_not_its_own(module, is_loading, key)
+            if not reason and module in adapted:
+                reason = "peft adds an adapter to its weights, which needs them dense"
             if not reason and (name, key) in shared:
                 reason = "it shares a weight with another module"
             if not reason and (dtype := getattr(module, key).dtype) not in _dtypes_of(format):
@@ -139,10 +142,13 @@ def _roles(model: Module, is_lossy: bool) -> Iterator[tuple[Module, str]]:
                 yield from ((each, "a router is not rounded") for each in router.modules())
 
 
+def _is_lora(module: Module) -> bool:
+    return {"base_layer", "lora_A"} <= module._modules.keys()
+
+
 def _is_plain_lora(module: Module) -> bool:
     """peft's reads its base layer's weight only for merging. Variants such as DoRA always do."""
-    is_lora = {"base_layer", "lora_A"} <= module._modules.keys()
-    return is_lora and not getattr(module, "lora_variant", None)
+    return _is_lora(module) and not getattr(module, "lora_variant", None)
 
 
 def _heads(name: str, module: Any) -> Iterator[Module]:

@@ -279,6 +279,16 @@ def _storage(weight: PackedWeight) -> None:
     )
 
 
+@implements(aten._grouped_mm.default, aten.baddbmm.default)
+def _product_of_stacks(*args: object, **kwargs: object) -> None:
+    """transformers' own experts end up here, and so do peft's adapters on experts."""
+    raise NotImplementedError(
+        "PackedWeight does not support PyTorch's products of stacks. A model with packed experts "
+        "needs torch_ops.nn.accelerate(model), and adapters on experts need them dense: pack with "
+        "skip='experts', or call .unpack()."
+    )
+
+
 # Products.
 
 

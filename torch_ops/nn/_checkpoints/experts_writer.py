@@ -1,7 +1,7 @@
 """Lossy stacks of experts' weights, as `save_pretrained` writes them."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,39 +9,48 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from torch_ops.nn._checkpoints.formats import compressed_tensors_writer as writer
 from torch_ops.nn._checkpoints.stored_experts import PART_NAMES
+from torch_ops.nn._checkpoints.stored_layers import name_finder
 from torch_ops.packing import PackedWeight
 from torch_ops.packing._codes import Codes
 from torch_ops.packing._scheme import SMALLEST_GROUP
 from torch_ops.packing._shards import unstacked
 
-# Each matrix's tensors, by its name and theirs.
-Matrices = dict[str, dict[str, Tensor]]
+
+class WrittenStack(NamedTuple):
+    matrices: dict[str, dict[str, Tensor]]  # Each one's tensors, by its name and theirs.
+    group: writer.Group
+    suits_transformers: bool
 
 
-def stored(model: Any, name: str, stack: PackedWeight) -> tuple[Matrices, writer.Group]:
+def stored(model: Any, name: str, stack: PackedWeight) -> WrittenStack:
     """In compressed-tensors: one by one if transformers reads this family's so, or else whole."""
-    module, _, attribute = name.rpartition(".")
     plain = writer.describable(stack)
-    parts = _part_names(model, attribute)
-    if parts is None:
-        warnings.warn(
-            "save_pretrained: torch_ops reads this family's packed experts back, but transformers "
-            "alone does not.",
-            stacklevel=5,
-        )
+    parts = _part_names(model, name)
     matrices = unstacked(plain, len(parts or [name]))
     group = writer.group_of(matrices[0][0], quantize_x=False)
     if parts is None:
-        return {name: _whole(name, [each for (each,) in matrices])}, group
+        return WrittenStack({name: _whole(name, [each for (each,) in matrices])}, group, False)
     named = {
-        f"{module}.{expert}.{part}": matrix
+        f"{name.rpartition('.')[0]}.{expert}.{part}": matrix
         for expert, own in enumerate(matrices)
         for part, matrix in zip(parts, own, strict=True)
     }
-    return {
+    tensors = {
         name: {f"{name}.{suffix}": each for suffix, each in writer.tensors_of(matrix).items()}
         for name, matrix in named.items()
-    }, group
+    }
+    has_blocks = group["weights"]["strategy"] == "block"
+    return WrittenStack(tensors, group, not (plain.scheme.has_zero_points or has_blocks))
+
+
+def warn_unless_transformers_reads(stacks: list[WrittenStack]) -> None:
+    """It decodes all of a model's experts by one group's settings."""
+    if not all(each.suits_transformers and each.group == stacks[0].group for each in stacks):
+        warnings.warn(
+            "save_pretrained: load these packed experts with torch_ops.nn.from_pretrained. "
+            "transformers alone would fail on them, or load wrong values.",
+            stacklevel=5,
+        )
 
 
 def is_as_gpt_oss(layer: Any, stack: Tensor) -> bool:
@@ -61,9 +70,11 @@ def as_gpt_oss(name: str, stack: PackedWeight) -> dict[str, Tensor]:
 
 
 def _part_names(model: Any, stack: str) -> tuple[str, ...] | None:
-    patterns = [each for one in get_model_conversion_mapping(model) for each in one.source_patterns]
-    for names in PART_NAMES[stack]:
-        if any(each.endswith(f"experts.*.{names[0]}.weight") for each in patterns):
+    """Those that transformers would merge into this stack."""
+    module, _, attribute = stack.rpartition(".")
+    in_model = name_finder(model, get_model_conversion_mapping(model))
+    for names in PART_NAMES[attribute]:
+        if in_model(f"{module}.0.{names[0]}.weight")[0] == stack:
             return names
     return None
 

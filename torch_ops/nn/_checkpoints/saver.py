@@ -49,9 +49,10 @@ class Saver(HfQuantizer):
             )
             self.conversions = getattr(model, "_weight_conversions", None)
             self.has_changed_model = True
-            if _reshapes_when_saved(model):
-                # transformers would merge and split codes as if they were weights. Beside integer
-                # layers, it also leaves dense experts random if they are stored one by one.
+            if _reshapes_when_saved(model) or groups.keys() - set(layers):
+                # transformers would merge and split codes as if they were weights, and give the
+                # stacks of experts linear layers' names. Beside integer layers, it also leaves
+                # dense experts random if they are stored one by one.
                 model._weight_conversions = []
         return tensors, {}
 
@@ -104,6 +105,7 @@ def _plain_state(
     """The state dict without packed weights, and the scheme of each lossy layer."""
     tensors: dict[str, Tensor] = {}
     groups: dict[str, writer.Group] = {}
+    stacks: list[experts_writer.WrittenStack] = []
     unpacked: dict[int, Tensor] = {}  # So that tied weights stay tied.
     for key, tensor in model.state_dict().items():
         if not isinstance(tensor, PackedWeight):
@@ -121,9 +123,9 @@ def _plain_state(
         elif is_as_gpt_oss:
             tensors |= experts_writer.as_gpt_oss(key, tensor)
         elif is_experts(layer):
-            matrices, group = experts_writer.stored(model, key, tensor)
-            for matrix, parts in matrices.items():
-                groups[matrix] = group
+            stacks.append(stack := experts_writer.stored(model, key, tensor))
+            for matrix, parts in stack.matrices.items():
+                groups[matrix] = stack.group
                 tensors |= parts
         elif isinstance(layer, torch.nn.Linear) and attribute == "weight":
             parts, groups[name] = writer.stored(tensor, getattr(layer, "quantize_x", False))
@@ -134,4 +136,5 @@ def _plain_state(
                 f"is a {type(layer).__name__}'s, packed as {tensor.format}. Use torch.save, or "
                 "call torch_ops.nn.unpack(model) first."
             )
+    experts_writer.warn_unless_transformers_reads(stacks)
     return tensors, groups

@@ -62,8 +62,8 @@ def settings(groups: dict[str, Group], dense_layers: list[str]) -> dict[str, Any
         own = [name for name, each in groups.items() if each == group]
         if len(distinct) == 1:
             return ["Linear"]
-        # transformers finds the experts' group by a pattern that names them.
-        return [f"re:{re.escape(name)}$" if "experts" in name else name for name in own]
+        # transformers takes the first pattern with "experts" in it for the routed experts' group.
+        return [f"re:{re.escape(name)}$" if "experts" in name.split(".") else name for name in own]
 
     storages = {group["format"] for group in distinct}
     return {
