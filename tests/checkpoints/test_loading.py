@@ -57,7 +57,8 @@ def test_the_weights_are_the_tools_and_the_logits_as_close_as_16_bits(name, devi
         assert_values(name, layer, weight.unpack(torch.float32))
     exact = logits_of(stock_twin(model, torch.float32))
     stock_error = (logits_of(stock_twin(model, model.dtype)) - exact).norm()
-    assert (logits_of(model) - exact).norm() < 1.15 * stock_error
+    # On a CPU without bfloat16, auto-round writes float32, and then the twin has no error.
+    assert (logits_of(model) - exact).norm() < max(1.15 * stock_error, 2e-6 * exact.norm())
 
 
 @pytest.mark.hopper
