@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <tuple>
 
 #include "torch_ops/core/gemm/sm90/launch_shape.h"
 
@@ -56,7 +57,7 @@ Sm90Plan kind_of_plan(const LinearGroup& group, double mean_rows) {
 }
 
 // It only has to tell how evenly the plans of one kind load the SMs.
-double estimate_us(const LinearGroup& group, const DeviceDescription& device, const Groups& groups,
+double estimate_us(const DeviceDescription& device, const Groups& groups,
                    const LaunchShape& shape) {
   constexpr double kSmBytesPerUs = 45e3;       // What one SM can pull.
   constexpr double kTensorUsPerToken = 14e-4;  // These two are for one MMA tile and k-tile.
@@ -122,11 +123,14 @@ std::vector<RankedPlan> rank_plans(const LinearGroup& group, const DeviceDescrip
       plan.cluster.split_k = split_k;
       LaunchShape shape{};
       if (lay_out_with_best_stage(group, device, plan, shape)) {
-        ranked.push_back({plan, estimate_us(group, device, groups, shape)});
+        ranked.push_back({plan, estimate_us(device, groups, shape)});
       }
     }
   }
-  std::ranges::stable_sort(ranked, {}, &RankedPlan::estimate_us);
+  // Among equals, the widest tile and then the fewest splits.
+  std::ranges::sort(ranked, {}, [](const RankedPlan& each) {
+    return std::tuple(each.estimate_us, -each.plan.rows, each.plan.cluster.split_k);
+  });
   return ranked;
 }
 
