@@ -25,6 +25,7 @@ def _import_after(trigger: str, follower: str) -> None:
 if not build.CUDA_OPS:
     _import_after("torch", "without_cuda")
 _import_after("torch", "vmap")
+_import_after("torch", "vmap_blas")
 # These parts of PyTorch take seconds to import, and most programs never do.
 _import_after("torch._inductor.fx_passes.post_grad", "inductor")
 _import_after("torch._inductor.codegen.common", "jit_cache_key")

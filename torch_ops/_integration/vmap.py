@@ -25,25 +25,30 @@ def _batched(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
     arguments = by_name(op, args, {})
     dims = dict(zip(arguments, in_dims, strict=False))
 
-    def batch_first(value: Any, dim: int | None) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
-
     if arguments["x"].dim() == 1 and dims["x"] is not None:
         raise RuntimeError(f"{op._opname}: expected x of shape [..., in], got a scalar")
     layer_dims = tree_leaves([dim for name, dim in dims.items() if name not in _WITH_ROWS])
     if all(dim is None for dim in layer_dims):
         for name in arguments.keys() & _WITH_ROWS:
-            arguments[name] = batch_first(arguments[name], dims.get(name))
+            arguments[name] = batch_first(arguments[name], dims.get(name), info.batch_size)
         results = op(*arguments.values())
     else:
-        members = [
-            op(*tree_map(functools.partial(_member, index), args, in_dims))
-            for index in range(max(info.batch_size, 1))
-        ]
-        results = tree_map(lambda *each: torch.stack(each)[: info.batch_size], *members)
+        results = one_by_one(op, info.batch_size, in_dims, args)
     return results, tree_map(lambda _: 0, results)
+
+
+def batch_first(value: Any, dim: int | None, size: int) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.expand(size, *value.shape) if dim is None else value.movedim(dim, 0)
+
+
+def one_by_one(op: Op, size: int, in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
+    members = [
+        op(*tree_map(functools.partial(_member, index), args, in_dims))
+        for index in range(max(size, 1))
+    ]
+    return tree_map(lambda *each: torch.stack(each)[:size], *members)
 
 
 def _member(index: int, value: Any, dim: int | None) -> Any:
