@@ -27,6 +27,7 @@ if not build.CUDA_OPS:
 _import_after("torch", "vmap")
 _import_after("torch", "vmap_blas")
 # These parts of PyTorch take seconds to import, and most programs never do.
+_import_after("torch._dynamo", "sparse_operator")
 _import_after("torch._inductor.fx_passes.post_grad", "inductor")
 _import_after("torch._inductor.codegen.common", "jit_cache_key")
 _import_after("torch.distributed.tensor", "dtensor")

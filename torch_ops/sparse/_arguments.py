@@ -56,6 +56,33 @@ def check_sparse(matrix: Tensor) -> None:
         check_dense("CsrMatrix", name.removeprefix("_"), getattr(matrix, name)())
 
 
+def check_edges(edge_index: Tensor, values: Tensor | None) -> None:
+    if edge_index.dim() != 2 or len(edge_index) != 2:
+        raise RuntimeError(
+            f"CsrMatrix: expected edge_index of shape [2, edges], got {[*edge_index.shape]}"
+        )
+    if edge_index.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(
+            f"CsrMatrix: expected edge_index in int32 or int64, got {edge_index.dtype}"
+        )
+    if values is not None:
+        check_dense("CsrMatrix", "values", values)
+        expected = f"{[edge_index.shape[1]]} on {edge_index.device}"
+        if (got := f"{[*values.shape]} on {values.device}") != expected:
+            raise RuntimeError(f"CsrMatrix: expected a value for each edge, {expected}, got {got}")
+
+
+def check_nodes(role: str, nodes: Tensor, count: int) -> None:
+    """Unlike the others, it reads the data."""
+    strays = ((nodes < 0) | (nodes >= count)).nonzero()
+    if len(strays):
+        edge = int(strays[0])
+        raise RuntimeError(
+            f"CsrMatrix: edge {edge} has the {role} {int(nodes[edge])}, but the shape, which is "
+            f"(targets, sources), has {count} {role}s"
+        )
+
+
 def check_values(values: Tensor, col_indices: Tensor) -> None:
     if values.dtype not in _DTYPES:
         names = ", ".join(str(each).removeprefix("torch.") for each in _DTYPES)
@@ -67,3 +94,16 @@ def check_values(values: Tensor, col_indices: Tensor) -> None:
         raise RuntimeError(
             f"CsrMatrix: expected col_indices on {values.device}, got {col_indices.device}"
         )
+
+
+def check_heads(shape: Sequence[int], x: Tensor, y: Tensor | None, out: Tensor | None) -> None:
+    """What flattening the dimensions behind the first would hide from the operator."""
+    for name, tensor in [("x", x), ("y", y), ("out", out)]:
+        if tensor is not None:
+            check_dense("spmm", name, tensor)
+    if out is not None and out.shape != shape:
+        raise RuntimeError(f"spmm: expected out of shape {[*shape]}, got {[*out.shape]}")
+    if y is not None:
+        sizes = zip(reversed(y.shape), reversed(shape), strict=False)
+        if y.dim() > len(shape) or any(own != 1 and own != full for own, full in sizes):
+            raise RuntimeError(f"spmm: expected y to broadcast to {[*shape]}, got {[*y.shape]}")

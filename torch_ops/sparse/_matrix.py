@@ -9,9 +9,18 @@ from torch.compiler import is_dynamo_compiling
 
 from torch_ops import _ops
 from torch_ops._numbers import plain_factors
-from torch_ops.sparse._arguments import check_dense, check_sparse, checked_sides, kind_of
+from torch_ops.sparse._arguments import (
+    check_dense,
+    check_edges,
+    check_heads,
+    check_nodes,
+    check_sparse,
+    checked_sides,
+    kind_of,
+)
+from torch_ops.sparse._entry_order import in_given_order
 from torch_ops.sparse._gradient_source import with_gradient_to
-from torch_ops.sparse._storage import Storage, row_starts
+from torch_ops.sparse._storage import Storage, check_readable, narrowed, row_starts
 
 if TYPE_CHECKING:
     from scipy.sparse import sparray, spmatrix
@@ -81,6 +90,44 @@ class CsrMatrix:
             csr.shape,
         )
 
+    @classmethod
+    def from_edge_index(
+        cls, edge_index: Tensor, values: Tensor | None = None, *, shape: Sequence[int]
+    ) -> "CsrMatrix":
+        """A graph's matrix: ``a @ x`` sums, for each target, its sources' rows of x.
+
+        Args:
+            edge_index: ``[2, edges]`` in int32 or int64, in any order. As in PyG, messages flow
+                from the nodes in row 0 to those in row 1. An edge that is repeated counts twice.
+            values: Each edge's weight, or else ones. Their gradient and ``update_values_`` keep
+                the edges' order.
+            shape: The numbers of targets and of sources.
+        """
+        if hasattr(edge_index, "as_tensor"):  # PyG's EdgeIndex.
+            edge_index = edge_index.as_tensor()
+        check_dense("CsrMatrix", "edge_index", edge_index)
+        check_edges(edge_index, values)
+        rows, columns = checked_sides(shape)
+        check_readable(edge_index)
+        sources, targets = edge_index
+        check_nodes("source", sources, columns)
+        check_nodes("target", targets, rows)
+        with torch.inference_mode(False):
+            targets, order = targets.sort(stable=True)
+            if values is None:
+                values = torch.ones_like(targets, dtype=torch.get_default_dtype())
+            csr = (row_starts(targets, rows), sources[order], values)
+            return cls._of(Storage(*csr, rows, columns, narrowed(order)))
+
+    @classmethod
+    def _of(
+        cls, storage: Storage, is_transposed: bool = False, is_conjugated: bool = False
+    ) -> "CsrMatrix":
+        matrix = object.__new__(cls)
+        matrix._storage = storage
+        matrix._is_transposed, matrix._is_conjugated = is_transposed, is_conjugated
+        return matrix
+
     @property
     def shape(self) -> torch.Size:
         sides = [self._storage.rows, self._storage.columns]
@@ -113,6 +160,13 @@ class CsrMatrix:
         """The conjugate transpose, as a view."""
         return _view(self, not self._is_transposed, not self._is_conjugated)
 
+    def to(self, *args: Any, **kwargs: Any) -> "CsrMatrix":  # noqa: ANN401
+        """With the device or dtype that ``Tensor.to`` would give its values: a copy, or itself."""
+        storage = self._storage.to(*args, **kwargs)
+        if storage is self._storage:
+            return self
+        return self._of(storage, self._is_transposed, self._is_conjugated)
+
     def prepare(self, transpose: bool = False) -> "CsrMatrix":
         """Builds now what the first product would. Graph capture and ``fullgraph=True`` need that.
 
@@ -129,8 +183,7 @@ class CsrMatrix:
         (torch.compiler.disable(update) if is_dynamo_compiling() else update)(values)
         return self
 
-    # Dynamo breaks its graph at these. With a __torch_function__ it would not, but it would then
-    # trace a @ x as x @ a.
+    # Dynamo reaches these through _integration/sparse_operator.py.
     def __matmul__(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             return NotImplemented
@@ -161,7 +214,9 @@ class CsrMatrix:
             values = state["values"]
             if state["requires_grad"]:
                 values = with_gradient_to(state["leaf"], values)
-            CsrMatrix.__init__(self, state["crow"], state["col"], values, state["shape"])
+            rows, columns = checked_sides(state["shape"])
+            order = state.get("order")
+            self._storage = Storage(state["crow"], state["col"], values, rows, columns, order)
             self._storage.leaf = state["leaf"]
             if state["has_transpose"]:
                 self._storage.prepare_transpose()
@@ -184,7 +239,8 @@ class CsrMatrix:
         return {
             "crow": row_starts(rows, storage.rows),
             "col": columns,
-            "values": storage.values.detach(),
+            "values": in_given_order(storage.values.detach(), storage.order),
+            "order": storage.order,
             "shape": (storage.rows, storage.columns),
             "requires_grad": storage.values.requires_grad,
             "leaf": storage.leaf,
@@ -227,8 +283,22 @@ def spmm(
     backend: Backend = "auto",
     out: Tensor | None = None,
 ) -> Tensor:
-    """``spmv`` for a dense matrix x. One that is not row-major is copied first."""
-    return _multiply("spmm", a, x, y, alpha, beta, backend, out)
+    """``spmv`` for a dense matrix x. One that is not row-major is copied first.
+
+    x may have more dimensions, such as ``[nodes, heads, channels]``. The sum runs over its first.
+    """
+    has_heads = isinstance(x, Tensor) and x.dim() > 2 and not x.is_nested
+    if not (has_heads and isinstance(a, (CsrMatrix, Tensor))):
+        return _multiply("spmm", a, x, y, alpha, beta, backend, out)
+    shape = (a.shape[0], *x.shape[1:])
+    check_heads(shape, x, y, out)
+    flat_y = None if y is None else y.expand(shape).flatten(1)
+    flat_out = None if out is None else out.flatten(1)
+    flat = _multiply("spmm", a, x.flatten(1), flat_y, alpha, beta, backend, flat_out)
+    if out is None:
+        return flat.view(shape)
+    # Flattening may have copied it.
+    return out if out.is_contiguous() else out.copy_(flat.view(shape))
 
 
 _FAST_PATHS = {
@@ -277,8 +347,6 @@ def _multiply(
 
 
 def _view(matrix: CsrMatrix, is_transposed: bool, is_conjugated: bool) -> CsrMatrix:
-    view = object.__new__(CsrMatrix)
-    view._storage = matrix._storage
+    view = CsrMatrix._of(matrix._storage, is_transposed, is_conjugated)
     view._base = matrix if matrix._base is None else matrix._base
-    view._is_transposed, view._is_conjugated = is_transposed, is_conjugated
     return view

@@ -2,13 +2,14 @@
 
 import threading
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_ops import _ops
 from torch_ops.sparse._arguments import check_dense, check_values
+from torch_ops.sparse._entry_order import in_stored_order
 from torch_ops.sparse._gradient_source import leaf_or_none
 
 _TRANSPOSING = threading.Lock()
@@ -24,28 +25,57 @@ class Storage:
     """The values stay at one address for good, so a captured graph sees every update."""
 
     def __init__(
-        self, crow_indices: Tensor, col_indices: Tensor, values: Tensor, rows: int, columns: int
+        self,
+        crow_indices: Tensor,
+        col_indices: Tensor,
+        values: Tensor,
+        rows: int,
+        columns: int,
+        order: Tensor | None = None,
     ) -> None:
         check_values(values, col_indices)
-        if obstacle := _obstacle_to_analysis(values):
-            raise RuntimeError(
-                f"CsrMatrix: building one reads its data, so do it before {obstacle}"
-            )
-        self.rows, self.columns = rows, columns
+        check_readable(values)
+        self.rows, self.columns, self.order = rows, columns, order
         self.leaf = leaf_or_none(values)
         self.transpose: Transpose | None = None
         self._transposed_order: Tensor | None = None
         self._has_captured_update = False
         # Whatever mode the caller is in, the matrix may be trained through later.
         with torch.inference_mode(False), torch.enable_grad():
-            self.values = values.clone(memory_format=torch.contiguous_format)
+            self.values = in_stored_order(values, order).clone(
+                memory_format=torch.contiguous_format
+            )
             self.pattern, self.traits = self._analyse(crow_indices, col_indices, rows, columns)
 
     def coordinates(self) -> tuple[Tensor, Tensor]:
         return _ops.decode_pattern(self.pattern, self.rows, self.columns, len(self.values))
 
+    def to(self, *args: Any, **kwargs: Any) -> "Storage":  # noqa: ANN401
+        with torch.inference_mode(False), torch.enable_grad():
+            like = self.values[:0]
+            if (converted := like.to(*args, **kwargs)) is like:
+                return self
+            if like.is_complex() and not converted.is_complex():
+                raise RuntimeError(
+                    f"CsrMatrix: {converted.dtype} would drop the imaginary parts of {like.dtype}"
+                )
+            rows, columns = (each.to(converted.device) for each in self.coordinates())
+            starts, values = row_starts(rows, self.rows), self.values.to(converted)
+            copy = Storage(starts, columns, values, self.rows, self.columns)
+            copy.leaf = self.leaf
+            copy.order = None if self.order is None else self.order.to(converted.device)
+        if self.transpose:
+            copy.prepare_transpose()
+        return copy
+
     def nbytes(self) -> int:
-        kept = [self.values, self.pattern, *(self.transpose or ())[:2], self._transposed_order]
+        kept = [
+            self.values,
+            self.pattern,
+            *(self.transpose or ())[:2],
+            self._transposed_order,
+            self.order,
+        ]
         return sum(each.nbytes for each in kept if each is not None)
 
     def prepare_transpose(self) -> None:
@@ -83,7 +113,7 @@ class Storage:
         with _TRANSPOSING, torch.inference_mode(False), torch.enable_grad():
             self._has_captured_update |= _is_capturing(values)
             order = self._order_of_transpose() if self.transpose else None
-            self.values = self.values.detach().copy_(values)
+            self.values = self.values.detach().copy_(in_stored_order(values, self.order))
             self.leaf = leaf_or_none(values)
             if self.transpose and order is not None:
                 torch.index_select(self.values.detach(), 0, order, out=self.transpose.values)
@@ -93,7 +123,7 @@ class Storage:
         if self._transposed_order is not None:
             return self._transposed_order
         order = self.coordinates()[1].argsort(stable=True)
-        order = order.int() if len(order) < 2**31 else order
+        order = narrowed(order)
         if not _is_capturing(order):  # There it would be filled only by a replay.
             self._transposed_order = order
         return order
@@ -106,6 +136,15 @@ class Storage:
         if pattern.is_cuda:
             weakref.finalize(self, _ops.release_cusparse, pattern).atexit = False
         return pattern, traits
+
+
+def check_readable(tensor: Tensor) -> None:
+    if obstacle := _obstacle_to_analysis(tensor):
+        raise RuntimeError(f"CsrMatrix: building one reads its data, so do it before {obstacle}")
+
+
+def narrowed(order: Tensor) -> Tensor:
+    return order.int() if len(order) < 2**31 else order
 
 
 def row_starts(sorted_rows: Tensor, rows: int) -> Tensor:

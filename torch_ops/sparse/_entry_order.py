@@ -1,0 +1,31 @@
+"""Values that a caller gives in another order than the matrix keeps them in, as a graph's are."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def in_stored_order(given: Tensor, order: Tensor | None) -> Tensor:
+    """`order` has each stored entry's place among the given values, or is None if they agree."""
+    if order is None:
+        return given
+    result: Tensor = _Reorder.apply(given, order)  # type: ignore[no-untyped-call]
+    return result
+
+
+def in_given_order(stored: Tensor, order: Tensor | None) -> Tensor:
+    return stored if order is None else torch.empty_like(stored).index_put_((order,), stored)
+
+
+class _Reorder(torch.autograd.Function):
+    """Indexing would free its saved indices after one backward pass, and a matrix serves many."""
+
+    @staticmethod
+    def forward(context: Any, given: Tensor, order: Tensor) -> Tensor:  # noqa: ANN401
+        context.order = order
+        return given.index_select(0, order)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:  # noqa: ANN401
+        return in_given_order(grad, context.order), None
