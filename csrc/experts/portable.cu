@@ -138,8 +138,9 @@ __device__ Range rows_of(int group, IndexVector offsets, int groups, std::int64_
   return {begin, group < groups ? max(begin, load_offset(offsets, group, rows)) : rows};
 }
 
+// Left to choose the blocks on an SM, ptxas spills for some GPUs to fit one more.
 template <class Element, class Weights>
-__global__ __launch_bounds__(kThreads) void grouped_product_kernel(
+__global__ __launch_bounds__(kThreads, 2) void grouped_product_kernel(
     const __grid_constant__ LinearProblem layer, const __grid_constant__ WeightStack stack,
     const __grid_constant__ LinearPointers pointers, const __grid_constant__ Weights weights,
     unsigned row_blocks) {
