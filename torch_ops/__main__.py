@@ -124,7 +124,7 @@ def main() -> None:
         parser.exit(1, f"{error}\n")
     for entry in entries:
         plan = entry.plan or "the planner's choice"
-        print(f"{entry.scope}: {plan}")
+        print(f"{entry.scope}: {plan} ({entry.untuned_us:.1f} -> {entry.tuned_us:.1f} us)")
 
 
 if __name__ == "__main__":

@@ -335,3 +335,16 @@ def test_the_graphs_of_one_range_are_freed_before_the_next(monkeypatch):
     monkeypatch.setattr(_tuner, "_exact_winner", recording)
     tuning.tune([(8192, 64)], batch_sizes=[100, 110, 120, 130, 140], progress=False)
     assert max(reserved[2:]) - reserved[1] < 32 << 20, reserved
+
+
+@pytest.mark.parametrize(("rival_us", "expected"), [(8, "10.0 -> 8.0"), (9.9, "10.0 -> 10.0")])
+@pytest.mark.parametrize("m_range", [(1, 8), (257, 320)], ids=str)
+def test_the_command_prints_a_calls_time_before_and_after(
+    m_range, rival_us, expected, monkeypatch, capsys
+):
+    entry = _tuner._tune_range(ScriptedStopwatch({"sm90_a": 10, "sm90_b": rival_us}), *m_range)
+    monkeypatch.setattr(tuning, "tune", lambda *_, **__: [entry])
+    monkeypatch.setattr(sys, "argv", ["torch_ops", "tune", "--dtype", "fp16"])
+    command_line.main()
+    assert capsys.readouterr().out == f"{entry.scope}: {entry.plan} ({expected} us)\n"
+    assert "_us" not in entry.as_json()

@@ -72,6 +72,9 @@ class Entry:
     weight_format: WeightFormat | None = None  # None for a dense weight.
     is_gated: bool = False
     siblings: tuple[int, ...] = ()  # The N of each layer after the first, in ``linear_multi``.
+    # A call's time with the planner's choice and with this, if ``tune`` made it. Neither is stored.
+    untuned_us: float | None = dataclasses.field(default=None, compare=False)
+    tuned_us: float | None = dataclasses.field(default=None, compare=False)
 
     @property
     def layer(self) -> tuple[object, ...]:
@@ -119,6 +122,7 @@ class Entry:
 
     def as_json(self) -> str:
         fields = dataclasses.asdict(self)
+        del fields["untuned_us"], fields["tuned_us"]
         for optional in ("weight_format", "is_gated", "siblings"):
             if not fields[optional]:
                 del fields[optional]

@@ -185,11 +185,17 @@ def _tune_range(
     heats, _ = total_us(shared, rounds=3)
     final, default_us = total_us(sorted(shared, key=heats.__getitem__)[:3], rounds=7)
     plan: str | None = min(final, key=final.__getitem__)
-    is_close = min(final.values()) * REQUIRED_GAIN > default_us
-    if is_close and not any(default in barred for default in defaults):
-        plan = defaults[0] if len(set(defaults)) == 1 else None
+    tuned_us = min(final.values())
+    if tuned_us * REQUIRED_GAIN > default_us and not any(each in barred for each in defaults):
+        plan, tuned_us = defaults[0] if len(set(defaults)) == 1 else None, default_us
     version = _C.cublaslt_version() if plan and plan.startswith("cublaslt") else None
-    return dataclasses.replace(entry, plan=plan, cublas_version=version)
+    return dataclasses.replace(
+        entry,
+        plan=plan,
+        cublas_version=version,
+        untuned_us=default_us / len(samples),
+        tuned_us=tuned_us / len(samples),
+    )
 
 
 def tunable_dtype(given: torch.dtype | str) -> torch.dtype:
