@@ -99,3 +99,11 @@ def test_dot_sums_in_float32(device):
 def test_errors_speak_of_a_members_shapes(op):
     with pytest.raises(RuntimeError, match=r"\[4\].*\[5\]|\[5\].*\[4\]"):
         torch.vmap(op)(torch.ones(3, 4), torch.ones(3, 5))
+
+
+@pytest.mark.parametrize("op", [gemm, dot, lambda y, x: saxpy(y, 2, x)])
+def test_autocast_takes_mixed_dtypes(op, device):
+    narrow, wide = ternary(2, 3, 8, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        for pair in [(narrow, wide.float()), (wide.float(), narrow)]:
+            assert_equal(torch.vmap(op)(*pair), torch.stack([*map(op, *pair)]))

@@ -14,12 +14,16 @@ _ops = torch.ops.torch_ops
 
 def _one_result(op: Op, in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
     """A member's, on the meta device. So the op checks its arguments as the caller sees them."""
+    # Autocast comes after these rules and passes the meta device by, so this widens as it would.
+    dtypes = [each.dtype for each in args if isinstance(each, Tensor)]
+    is_cast = not args[0].is_meta and torch.is_autocast_enabled(args[0].device.type)
+    dtype = functools.reduce(torch.promote_types, dtypes) if is_cast else None
 
     def member(value: Any, dim: int | None) -> Any:
         if not isinstance(value, Tensor):
             return value
         shape = [size for index, size in enumerate(value.shape) if index != dim]
-        return value.new_empty(shape, device="meta")
+        return value.new_empty(shape, dtype=dtype, device="meta")
 
     return op(*map(member, args, in_dims))
 
@@ -51,7 +55,7 @@ def _gemm(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]
 def _dot(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
     """Not by gemm, which follows the TF32 setting and cannot widen its result."""
     dtype = _one_result(_ops.dot.default, in_dims, args).dtype
-    wide = torch.promote_types(args[0].dtype, torch.float32)
+    wide = torch.promote_types(dtype, torch.float32)
     x, y = (batch_first(args[index].to(wide), in_dims[index], info.batch_size) for index in (0, 1))
     return (x * y).sum(1).to(dtype), 0
 
