@@ -158,7 +158,7 @@ def test_pack_and_unpack(family, format, device):
     nn.unpack(model, progress=False)
     nn.restore(model)
     assert experts.down_proj.requires_grad
-    assert model.config._experts_implementation == "grouped_mm"
+    assert model.config._experts_implementation == mixture(family).config._experts_implementation
     assert (experts(x, *routing) - packed).norm() < 0.02 * packed.norm()
 
 

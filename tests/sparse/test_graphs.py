@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from examples import gcn
-from tests.support.oracle import assert_equal, our_calls, run_python, ternary
+from tests.support.oracle import HAS_TORCHSCRIPT, assert_equal, our_calls, run_python, ternary
 from torch_ops.sparse import CsrMatrix, spmm
 
 SHAPE = TARGETS, SOURCES = 30, 50
@@ -151,6 +151,7 @@ def test_the_example_learns_from_the_edges(citations):
     assert float(re.search(r"accuracy (.*)%", output)[1]) > 97
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="PyG cannot be imported without TorchScript")
 def test_the_examples_network_is_pygs(citations):
     geometric = pytest.importorskip("torch_geometric")
     graph, model = gcn.read_graph(citations), gcn.Gcn(30, 3).eval()

@@ -14,14 +14,14 @@ def stack_operand(op: str, name: str, x: Tensor, stack: Tensor) -> tuple[Tensor,
         return stack, ()
     if stack._is_transposed:
         raise refusal(f"its transpose as {op}'s {name}")
-    data, contents = data_of(stack), stack._contents
-    if data.dim() != (2 if contents.layout else 3):
+    data, (dtype, matrix_bytes, format) = data_of(stack), stack._as_stack
+    if data.dim() != (2 if format else 3):
         raise RuntimeError(
             f"{op}: expected {name} of shape [groups, out, in], got {[*stack.shape]}"
         )
-    if type(x) is not Tensor or x.dtype is not contents.dtype:
+    if type(x) is not Tensor or x.dtype is not dtype:
         check_dtypes_agree(op, name, x, stack)
-    if contents.layout is None:
-        return data.to(contents.dtype), ()
+    if not format:
+        return data.to(dtype), ()
     # Without the padding between matrices, which would pass for room for escapes.
-    return data.narrow(1, 0, contents.layout.nbytes), contents.operator_format
+    return data.narrow(1, 0, matrix_bytes), format

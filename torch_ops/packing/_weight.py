@@ -157,6 +157,16 @@ class PackedWeight(Tensor):
         self._contents = self._contents.with_data(data)
 
     @property
+    def _as_stack(self) -> tuple[torch.dtype, int, tuple[int, ...]]:
+        """The dtype, a matrix's bytes and the format. Dynamo cannot read a view's `_contents`."""
+        contents = self._contents
+        return (
+            contents.dtype,
+            contents.layout.nbytes if contents.layout else 0,
+            contents.operator_format,
+        )
+
+    @property
     def _layout(self) -> tuple[int, ...] | None:
         """The operators' `format`. None if `_data` is a lossless weight that stayed at 16 bits."""
         return self._contents.operator_format or None
