@@ -19,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torch_ops
 from bench import command
 from torch_ops import _timing
+from torch_ops.bench._floor import dram_us
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -71,7 +72,7 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
 
     calls = {name: call_of(attention) for name, attention in contenders.items()}
     us = _timing.race(calls, len(caches), rounds)
-    us["floor"] = _timing.dram_us(case.cache_bytes)
+    us["floor"] = dram_us(case.cache_bytes)
     return {**case._asdict(), "us": command.rounded(us)}
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from bench import command
 from torch_ops import dot, saxpy_, scale_
-from torch_ops._timing import Call, dram_us, race
+from torch_ops._timing import Call, race
+from torch_ops.bench._floor import dram_us
 
 Operation = Callable[[Tensor, Tensor], Tensor]
 

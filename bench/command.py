@@ -1,21 +1,25 @@
 """What the benchmark commands share: their start, and their file of results."""
 
 import argparse
-import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 
 import torch_ops._build_info as build
+from torch_ops.__main__ import positive, weight_shape
+from torch_ops.bench._report import rounded, setting, write_json
+
+__all__ = ["DTYPES", "new_parser", "positive", "rounded", "shape", "start", "write_results"]
 
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive number, got {text}")
-    return int(text)
+def shape(text: str) -> tuple[int, int]:
+    (n, *siblings), k = weight_shape(text)
+    if siblings:
+        raise argparse.ArgumentTypeError(f"expected one N, as in 6144x4096, got '{text}'")
+    return n, k
 
 
 def new_parser(description: str | None, name: str, rounds: int) -> argparse.ArgumentParser:
@@ -37,13 +41,6 @@ def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return arguments
 
 
-def rounded(us: Mapping[str, float]) -> dict[str, float]:
-    return {name: round(time, 2) for name, time in us.items()}
-
-
 def write_results(path: Path, rows: Iterable[Mapping[str, object]], *details: str) -> None:
-    """JSON, with one line for each row."""
-    setting = ", ".join([torch.cuda.get_device_name(), f"PyTorch {torch.__version__}", *details])
-    lines = ",\n".join(map(json.dumps, rows))
-    path.write_text(f'{{"setting": {json.dumps(setting)}, "results": [\n{lines}\n]}}\n')
-    print(f"\n{setting}. Wrote {path}.")
+    write_json(path, setting(*details), rows)
+    print(f"\n{setting(*details)}. Wrote {path}.")

@@ -47,6 +47,7 @@ def _deepgemm(x: Tensor, weights: list[Tensor], count: int) -> Product:
     return product
 
 
+OURS = ("ours", "own", "invariant")
 CONTENDERS: dict[str, Callable[[Tensor, list[Tensor], int], Product]] = {
     "torch": lambda *_: F.linear,
     "ours": lambda *_: torch_ops.linear,

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench import command
-from bench.gemm import TOLERANCE, worst_error
+from bench.accuracy import TOLERANCE, worst_error
 from torch_ops import linear, tuning
 from torch_ops._timing import Call, race
 

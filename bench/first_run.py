@@ -7,6 +7,7 @@ import torch
 import torch_ops
 import torch_ops._build_info as build
 from bench import gemm, report, workloads
+from bench.accuracy import TOLERANCE, worst_error
 from torch_ops.__main__ import print_info
 
 
@@ -21,10 +22,10 @@ def main() -> None:
     print(f"\ngemm_n6144_k4096 on {device}, largest error against float64 (absolute or relative):")
     for m in batch_sizes:
         A = torch.randn(m, k, device=device).half()
-        error = gemm.worst_error(torch_ops.gemm_n6144_k4096(A, B), A.double() @ B.double().T)
+        error = worst_error(torch_ops.gemm_n6144_k4096(A, B), A.double() @ B.double().T)
         print(f"  M = {m:<5} {error:.1e}")
-        if error > gemm.TOLERANCE:
-            sys.exit(f"That is above the limit of {gemm.TOLERANCE}.")
+        if error > TOLERANCE:
+            sys.exit(f"That is above the limit of {TOLERANCE}.")
     if not on_gpu:
         print("\nThe results are right. This was the CPU path, so it shows no speed.")
         return

@@ -7,13 +7,10 @@ python -m bench.gemm --shapes 6144x4096 --m 1 16 128 --modes chained alone --aga
 import argparse
 import importlib.util
 import itertools
-import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 if not __package__:  # Run as a file: the checkout holds bench and the built package.
@@ -21,34 +18,15 @@ if not __package__:  # Run as a file: the checkout holds bench and the built pac
 
 import torch_ops
 import torch_ops._build_info as build
-from bench import report, timing, workloads
-from bench.contenders import CONTENDERS, Product
+from bench import command, report, timing, workloads
+from bench.contenders import CONTENDERS, OURS
 from bench.report import Result
 from bench.workloads import Workload
-from torch_ops import _C
-from torch_ops.__main__ import weight_shape
-from torch_ops._timing import floor_us, random_weights
-
-TOLERANCE = 1e-2
-
-
-def worst_error(result: Tensor, exact: Tensor) -> float:
-    """The largest error of any element, absolute or relative, whichever is less."""
-    errors = (result - exact).abs_().div_(exact.abs().clamp_(min=1))
-    return errors.nan_to_num_(torch.inf).max().item()
-
-
-def check(products: dict[str, Product], x: Tensor, weight: Tensor) -> None:
-    exact = x.double() @ weight.double().T
-    for name, product in products.items():
-        result = product(x, weight)
-        # Peers may add partial sums in 16 bits. They only have to compute the same product.
-        if name in ("ours", "own", "invariant"):
-            error = worst_error(result, exact)
-        else:
-            error = ((result - exact).norm() / exact.norm()).item()
-        if not error <= TOLERANCE:
-            sys.exit(f"{name} is off by {error:.3g} for {[*x.shape]} by {[*weight.shape]}")
+from torch_ops import _C, _timing
+from torch_ops.bench import _measure
+from torch_ops.bench._formats import DENSE
+from torch_ops.bench._linear_layers import LinearLayers
+from torch_ops.bench._report import setting
 
 
 def measure(
@@ -57,34 +35,44 @@ def measure(
     results = []
     with tqdm(total=len(cases), unit="workload", leave=False, mininterval=1) as bar:
         for (n, k), group in itertools.groupby(cases, key=lambda case: (case.n, case.k)):
-            weights = random_weights(n, k, dtype)
+            usual = _measure.contenders_for(LinearLayers((n,), k), {"ours": DENSE}, dtype)
             for case in group:
-                results += measure_one(case, weights, names, modes, rounds)
-                torch.cuda.empty_cache()  # The graphs' pools.
+                results += measure_one(case, usual, names, modes, rounds)
                 bar.update()
     return results
 
 
 def measure_one(
-    case: Workload, weights: list[Tensor], names: list[str], modes: list[str], rounds: int
+    case: Workload,
+    usual: dict[str, _measure.Contender],
+    names: list[str],
+    modes: list[str],
+    rounds: int,
 ) -> list[Result]:
-    x = torch.randn(case.m, case.k, device="cuda", dtype=weights[0].dtype)
-    floor = floor_us(case.m, case.n, case.k)
-    # Every weight, and at least 32 calls, unless that takes more than some 3 ms.
-    count = max(2, min(max(len(weights), 32), round(3000 / floor)))
-    products = {name: CONTENDERS[name](x, weights, count) for name in names}
-    check(products, x, weights[0])
-
-    def call_of(product: Product) -> Callable[[int], Tensor]:
-        return lambda index: product(x, weights[index % len(weights)])
-
-    calls = {name: call_of(product) for name, product in products.items()}
-    if case.m > 256:
-        rounds *= 3  # At the power limit the clock swings by a tenth within a race.
+    """Every contender gets the weights of the usual two, and our tolerance or a peer's."""
+    layer = LinearLayers((case.n,), case.k)
+    weights = [weight for (weight,) in usual["ours"].copies]
+    x = weights[0].new_empty(case.m, case.k).normal_()
+    count = _measure.chain_length(usual, _timing.nominal_us(case.m, case.n, case.k))
+    contenders = {
+        name: usual["ours" if name in OURS else "torch"]._replace(
+            product=CONTENDERS[name](x, weights, count)
+        )
+        for name in names
+    }
     plan = torch_ops.tuning.explain(x, weights[0]).plan
-    return [
-        Result(*case, mode, plan, floor, timing.MODES[mode](calls, count, rounds)) for mode in modes
-    ]
+    timings = (_measure.measure(layer, contenders, case.m, rounds, timing.MODES[e]) for e in modes)
+    return [Result(case, mode, plan, each) for mode, each in zip(modes, timings, strict=True)]
+
+
+def plot(results: list[Result], title: str, path: Path) -> None:
+    from torch_ops.bench import _plot
+
+    panels: dict[str, list[_measure.Timing]] = {}
+    for (n, k, _), _, _, each in results:
+        ours_alone = each._replace(floor_us={"ours": each.floor_us["ours"]})
+        panels.setdefault(f"{n} x {k}", []).append(ours_alone)
+    _plot.plot(panels, title, path)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -92,7 +80,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--sets", nargs="+", choices=[*workloads.SETS], default=["listed"])
-    parser.add_argument("--shapes", nargs="+", type=weight_shape, metavar="NxK", help="not a set")
+    parser.add_argument("--shapes", nargs="+", type=command.shape, metavar="NxK", help="not a set")
     parser.add_argument("--m", nargs="+", type=int, help="batch sizes, in place of the usual ones")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--modes", nargs="+", choices=[*timing.MODES], default=["chained"])
@@ -136,27 +124,13 @@ def main() -> None:
         cases, getattr(torch, arguments.dtype), names, arguments.modes, arguments.rounds
     )
 
-    setting = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {arguments.dtype}"
-    setting += ", tuned" if arguments.tuned else ""
-    rows = ",\n".join(
-        json.dumps(
-            vars(each)
-            | {
-                "floor_us": round(each.floor_us, 2),
-                "us": {name: round(us, 2) for name, us in each.us.items()},
-            }
-        )
-        for each in results
-    )
-    Path(f"{arguments.out}.json").write_text(
-        f'{{"setting": "{setting}", "results": [\n{rows}\n]}}\n'
-    )
+    details = [arguments.dtype, *(["tuned"] if arguments.tuned else [])]
     for mode in arguments.modes:
+        print(f"\n{report.table([each for each in results if each.mode == mode])}")
+    command.write_results(Path(f"{arguments.out}.json"), map(Result.fields, results), *details)
+    for mode in arguments.modes if importlib.util.find_spec("matplotlib") else ():
         of_mode = [each for each in results if each.mode == mode]
-        print(f"\n{report.table(of_mode)}")
-        if importlib.util.find_spec("matplotlib"):
-            report.plot(of_mode, f"{setting}, {mode}", Path(f"{arguments.out}-{mode}.png"))
-    print(f"\n{setting}. Wrote {arguments.out}.json and, given matplotlib, a plot for each mode.")
+        plot(of_mode, setting(*details, mode), Path(f"{arguments.out}-{mode}.png"))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from bench import command
 from torch_ops import gemm
-from torch_ops._timing import Call, dram_us, race, tensor_core_us
+from torch_ops._timing import Call, race
+from torch_ops.bench._floor import dram_us, tensor_core_us
 
 # [batch,] M, N, K
 Shape = tuple[int, ...]

@@ -1,44 +1,21 @@
-"""The packed formats that are measured, and who else multiplies by each of them."""
+"""Who else multiplies by packed weights."""
 
 import copy
 import functools
 import importlib.util
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import torch_ops
 from torch_ops import _timing
-from torch_ops.packing._scheme import Format
+from torch_ops.bench._measure import Contender
 
 Layer = Callable[[Tensor], Tensor]
 """From x to the result, with a copy of the weight of its own."""
 
-
-class Scheme(NamedTuple):
-    format: Format
-    group_size: int | None = None
-    symmetric: bool = True
-    quantize_x: bool = False
-
-    def pack(self, weight: Tensor) -> torch_ops.PackedWeight:
-        options: dict[str, Any] = {"group_size": self.group_size, "symmetric": self.symmetric}
-        return torch_ops.pack(weight, self.format, **options)
-
-
-SCHEMES = {
-    "lossless": Scheme("lossless"),
-    "fp8": Scheme("fp8"),
-    "int8": Scheme("int8"),
-    "fp8+x": Scheme("fp8", quantize_x=True),
-    "int4": Scheme("int4"),
-    "mxfp4": Scheme("mxfp4"),
-    "fp8-block": Scheme("fp8", 128),
-    "fp8-block+x": Scheme("fp8", 128, quantize_x=True),
-    "int4-zeros": Scheme("int4", symmetric=False),
-}
 
 HUMMING_CONFIGS: dict[str, dict[str, Any]] = {
     "fp8": {"dtype": "float8e4m3"},
@@ -47,9 +24,8 @@ HUMMING_CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def ours(scheme: Scheme, weights: list[Tensor]) -> list[Layer]:
-    product = functools.partial(torch_ops.linear, quantize_x=scheme.quantize_x)
-    return [functools.partial(product, weight=weight) for weight in weights]
+def contender(layers: list[Layer], value: Tensor, tolerance: float) -> Contender:
+    return Contender(lambda x, layer: layer(x), [[each] for each in layers], tolerance, [value])
 
 
 def scaled_mm(weight: torch_ops.PackedWeight) -> list[Layer]:

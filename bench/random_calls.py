@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 import torch_ops
 from bench import command
-from bench.gemm import TOLERANCE, worst_error
+from bench.accuracy import TOLERANCE, worst_error
 from torch_ops import _timing
 from torch_ops._activations import TORCH_ACTIVATIONS
 
@@ -148,7 +148,7 @@ def racer(
     case: Case, operands: Operands
 ) -> Callable[[Mapping[str, Product], int], dict[str, float]]:
     """A function that races products, each in a chain over copies of the weights."""
-    count = max(2, min(32, round(500 / _timing.floor_us(case.m, sum(case.widths), case.k))))
+    count = max(2, min(32, round(500 / _timing.nominal_us(case.m, sum(case.widths), case.k))))
     layers = [[each.clone() for each in operands.weights] for _ in range(count)]
     flush = _timing.l2_flusher()  # These few copies of a small weight would stay in L2.
 

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from bench import command, cusparse, sparse_matrices
-from torch_ops._timing import dram_us, race
+from torch_ops._timing import race
+from torch_ops.bench._floor import dram_us
 from torch_ops.sparse import CsrMatrix, spmm, spmv
 from torch_ops.sparse._matrix import Backend
 

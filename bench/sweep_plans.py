@@ -19,9 +19,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from bench import random_calls, workloads
-from bench.packed_contenders import SCHEMES
 from torch_ops import _C, _timing, gated_linear, linear, tuning
-from torch_ops._timing import floor_us
+from torch_ops.bench._formats import PACKINGS
 from torch_ops.tuning._layers import Layer
 from torch_ops.tuning._stopwatch import PlanStopwatch
 from torch_ops.tuning._weight_format import WeightFormat
@@ -57,7 +56,7 @@ def some_of(ranked: list[str], count: int, draw: random.Random) -> list[str]:
 
 def is_long(m: int, n: int, k: int) -> bool:
     """Such products meet the power limit, which is noisy: fewer plans and more rounds."""
-    return m > 256 and floor_us(m, n, k) > 30
+    return m > 256 and _timing.nominal_us(m, n, k) > 30
 
 
 def packed_race(
@@ -91,7 +90,7 @@ def packed_races(count: int, draw: random.Random) -> Iterator[dict[str, Any]]:
     for n, k in tqdm([*workloads.LLAMA, LLAMA_GATED, *OTHER_SHAPES], unit="layer"):
         dense = torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
         is_llama = (n, k) in (*workloads.LLAMA, LLAMA_GATED)
-        for scheme in draw.sample([*SCHEMES.values()], len(SCHEMES) if is_llama else 3):
+        for scheme in draw.sample([*PACKINGS.values()], len(PACKINGS) if is_llama else 3):
             gated = (n, k) == LLAMA_GATED if is_llama else n >= 2 * k and draw.random() < 0.5
             weights = _timing.copies_of(scheme.pack(dense), 24)
             for low, high in itertools.pairwise(PACKED_M_BAND_EDGES):

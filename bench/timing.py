@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_ops._timing import Call, race
+from torch_ops.bench._measure import Timer
 
 Calls = Mapping[str, Callable[[int], Tensor]]
 """By contender: a function from the call's number, which picks the weight, to the result."""
@@ -95,4 +96,4 @@ def wall_race(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-MODES = {"chained": chained, "mixed": mixed, "alone": alone, "host": host}
+MODES: dict[str, Timer] = {"chained": chained, "mixed": mixed, "alone": alone, "host": host}

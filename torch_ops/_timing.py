@@ -13,34 +13,15 @@ Call = Callable[[int], object]
 """One call of a contender. The argument counts the calls of a chain and picks the weight."""
 
 
-def dram_us(bytes_moved: float) -> float:
-    """On the current GPU, at the rate of a pure read."""
-    return bytes_moved / _current_gpu().rates.dram_bytes_per_us
-
-
-def tensor_core_us(flop: float) -> float:
-    """On the current GPU, at cuBLAS's best rate in 16 bits."""
-    gpu = _current_gpu()
-    return flop / (gpu.sm_count * gpu.rates.flop_per_sm_us)
-
-
-def _current_gpu() -> _C.DeviceDescription:
-    return _C.describe_device(torch.cuda.current_stream().cuda_stream)
-
-
-def floor_us(m: int, n: int, k: int) -> float:
-    """The time that the current GPU cannot beat for a 16-bit product."""
-    return max(dram_us(2 * (n * k + m * k + m * n)), tensor_core_us(2 * m * n * k))
-
-
-def random_weights(n: int, k: int, dtype: torch.dtype, most: int = 1000) -> list[Tensor]:
-    """Some 400 MB of different weights, since a loop over one would measure L2."""
-    count = count_beyond_l2(n * k * dtype.itemsize, most)
-    return [torch.randn(n, k, device="cuda", dtype=dtype) for _ in range(count)]
+def nominal_us(m: int, n: int, k: int) -> float:
+    """A 16-bit product's time at the rates that the planner assumes. It sets a chain's length."""
+    gpu = _C.describe_device(torch.cuda.current_stream().cuda_stream)
+    dram_us = 2 * (n * k + m * k + m * n) / gpu.rates.dram_bytes_per_us
+    return max(dram_us, 2 * m * n * k / (gpu.sm_count * gpu.rates.flop_per_sm_us))
 
 
 def copies_of(weight: Tensor, most: int = 1000) -> list[Tensor]:
-    """The same for a weight that is costly to make. L2 goes by addresses, so copies will do."""
+    """Some 400 MB of them, since a loop over one weight would measure L2."""
     return [weight, *(weight.clone() for _ in range(count_beyond_l2(weight.nbytes, most) - 1))]
 
 

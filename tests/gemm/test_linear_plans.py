@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench import workloads
-from bench.gemm import TOLERANCE, worst_error
+from bench.accuracy import TOLERANCE, worst_error
 from tests.support.oracle import (
     assert_equal,
     launched_kernels,

@@ -26,6 +26,7 @@ PYTHON = [
     {"packing"},
     {"a family"},
     {"_integration", "nn", "tuning"},
+    {"bench"},
     {"__init__", "__main__"},
 ]
 

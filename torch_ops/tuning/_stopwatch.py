@@ -62,7 +62,7 @@ class PlanStopwatch:
             return lambda index: self.multiply(x, self.weights[index], plan)
 
         n = sum(self.layer.widths)
-        count = round(CHAIN_US / _timing.floor_us(len(x), n, self.layer.k))
+        count = round(CHAIN_US / _timing.nominal_us(len(x), n, self.layer.k))
         count = min(len(self.weights), max(2, count))
         # A chain that is its own flush also keeps the GPU under a steady load, as a model does.
         weight_bytes = count * sum(each.nbytes for each in self.weights[0])

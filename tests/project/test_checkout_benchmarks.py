@@ -1,14 +1,14 @@
-"""The benchmark checks before it times, and shows losses."""
+"""The scripts in bench/ check before they time, and show losses."""
 
 import json
 
 import pytest
 import torch
 
-from bench import gemm, random_calls, report, workloads
-from bench.report import Result
+from bench import random_calls, report, workloads
 from tests.support.oracle import run_python
 from torch_ops import nn
+from torch_ops.bench._measure import Timing
 
 
 def test_the_listed_workloads():
@@ -17,36 +17,14 @@ def test_the_listed_workloads():
     assert not set(workloads.HELD_OUT) & {each[:2] for each in workloads.LISTED}
 
 
-@pytest.mark.parametrize("fault", [0.1, torch.nan])
-def test_one_wrong_element_stops_the_benchmark(fault):
-    def faulty(x, weight):
-        result = x @ weight.T
-        result[3, 2] += fault
-        return result
-
-    with pytest.raises(SystemExit, match="ours is off by"):
-        gemm.check({"ours": faulty}, torch.eye(4), torch.eye(4))
-
-
-def test_a_peer_that_computes_nothing_stops_it_too():
-    with pytest.raises(SystemExit, match="cublaslt is off by 1 "):
-        gemm.check({"cublaslt": lambda x, _: 0 * x}, torch.eye(4), torch.eye(4))
-
-
-def test_the_plot(tmp_path):
-    pytest.importorskip("matplotlib")
-    results = [
-        Result(n, 64, m, "alone", "", 1.0, {"torch": 3.0, "ours": 2.0})
-        for n in (8, 16)
-        for m in (1, 4)
-    ]
-    report.plot(results, "a title", tmp_path / "plot.png")
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_the_table_marks_losses_and_takes_the_geometric_mean():
     results = [
-        Result(6144, 4096, m, "chained", "a plan", 1.0, {"torch": 8.0, "ours": us})
+        report.Result(
+            workloads.Workload(6144, 4096, m),
+            "chained",
+            "a plan",
+            Timing(m, {"torch": 8.0, "ours": us}, {"ours": 1.0}),
+        )
         for m, us in [(1, 1.0), (2, 16.0)]
     ]
     lines = report.table(results).splitlines()
