@@ -40,15 +40,12 @@ void AttentionCall::check(const char* op) const {
   TORCH_CHECK(is_multiple(q.sym_size(1), key_cache.sym_size(1)), op,
               ": expected q's heads to be a multiple of key_cache's ", key_cache.sym_size(1),
               ", got ", q.sym_size(1));
-  TORCH_CHECK(lengths.scalar_type() == at::kInt || lengths.scalar_type() == at::kLong, op,
-              ": expected lengths to be int32 or int64, got ", name_of(lengths.scalar_type()));
+  check_index_dtype(op, "lengths", lengths.scalar_type());
   checks.shape("lengths", lengths, {q.sym_size(0)});
   TORCH_CHECK(!window || *window > 0, op, ": expected a window of at least 1, got ", *window);
   if (!is_given(sinks)) return;
   checks.on_lead_device("sinks", *sinks);
-  TORCH_CHECK(is_supported(sinks->scalar_type()), op,
-              ": expected sinks to be float16, bfloat16, float32 or float64, got ",
-              name_of(sinks->scalar_type()));
+  check_supported(op, "sinks", sinks->scalar_type());
   checks.shape("sinks", *sinks, {q.sym_size(1)});
 }
 

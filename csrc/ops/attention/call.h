@@ -9,8 +9,6 @@
 
 namespace torch_ops::ops::attention {
 
-inline bool is_given(const std::optional<Tensor>& tensor) { return tensor && tensor->defined(); }
-
 struct AttentionCall {
   static constexpr const char* kName = "decode_attention";
   static constexpr Schema kSchema{

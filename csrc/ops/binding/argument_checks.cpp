@@ -34,6 +34,16 @@ bool is_supported(at::ScalarType dtype) {
   return is_16_bit(dtype) || dtype == at::kFloat || dtype == at::kDouble;
 }
 
+void check_supported(const char* op, ArgumentName name, at::ScalarType dtype) {
+  TORCH_CHECK(is_supported(dtype), op, ": expected ", name_of(name),
+              " to be float16, bfloat16, float32 or float64, got ", name_of(dtype));
+}
+
+void check_index_dtype(const char* op, ArgumentName name, at::ScalarType dtype) {
+  TORCH_CHECK(dtype == at::kInt || dtype == at::kLong, op, ": expected ", name_of(name),
+              " to be int32 or int64, got ", name_of(dtype));
+}
+
 ArgumentChecks::ArgumentChecks(const char* op, const char* lead_name, const Tensor& lead,
                                bool complex_too)
     : op_(op), lead_name_(lead_name), lead_(lead) {
@@ -41,8 +51,7 @@ ArgumentChecks::ArgumentChecks(const char* op, const char* lead_name, const Tens
   if (complex_too &&
       (lead.scalar_type() == at::kComplexFloat || lead.scalar_type() == at::kComplexDouble))
     return;
-  TORCH_CHECK(is_supported(lead.scalar_type()), op, ": expected ", lead_name,
-              " to be float16, bfloat16, float32 or float64, got ", name_of(lead.scalar_type()));
+  check_supported(op, lead_name, lead.scalar_type());
 }
 
 void ArgumentChecks::is_tensor(ArgumentName name, const Tensor& tensor) const {
@@ -80,6 +89,12 @@ void ArgumentChecks::writable(ArgumentName name, const Tensor& tensor) const {
   TORCH_CHECK(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, op_,
               ": expected every element of ", name_of(name),
               " to have its own memory, got strides ", tensor.sym_strides());
+}
+
+void ArgumentChecks::out(const Tensor& tensor, c10::SymIntArrayRef shape,
+                         at::ScalarType dtype) const {
+  like_result("out", tensor, shape, dtype);
+  writable("out", tensor);
 }
 
 void ArgumentChecks::real(ArgumentName name, const at::Scalar& number) const {

@@ -11,6 +11,9 @@ namespace torch_ops::ops {
 using at::Tensor;
 using TensorTest = bool (*)(const Tensor&);
 
+// An absent tensor arrives as nullopt or as an undefined tensor.
+inline bool is_given(const std::optional<Tensor>& tensor) { return tensor && tensor->defined(); }
+
 // An argument as an error calls it: "weight", or "weights[2]".
 struct ArgumentName {
   const char* name;
@@ -27,7 +30,11 @@ std::string name_of(at::ScalarType dtype);
 bool expect_equal(const c10::SymInt& a, const c10::SymInt& b);
 bool expect_broadcast(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape);
 
+// float16, bfloat16, float32 or float64.
 bool is_supported(at::ScalarType dtype);
+void check_supported(const char* op, ArgumentName name, at::ScalarType dtype);
+// Raises unless it is int32 or int64.
+void check_index_dtype(const char* op, ArgumentName name, at::ScalarType dtype);
 
 // Each check raises an error that names the operator. The lead is the argument whose device and
 // dtype the others must have, and the constructor checks it.
@@ -44,6 +51,8 @@ class ArgumentChecks {
                    at::ScalarType dtype) const;
   void shape(ArgumentName name, const Tensor& tensor, c10::SymIntArrayRef shape) const;
   void writable(ArgumentName name, const Tensor& tensor) const;
+  // The tensor of an out= form.
+  void out(const Tensor& tensor, c10::SymIntArrayRef shape, at::ScalarType dtype) const;
   void real(ArgumentName name, const at::Scalar& number) const;
   void result_dtype(at::ScalarType dtype) const;
 

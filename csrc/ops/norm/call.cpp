@@ -43,9 +43,7 @@ void RmsNormCall::check() const {
   TORCH_CHECK(x.dim() > 0, kName, ": expected x of shape [..., features], got a scalar");
   if (has_weight()) {
     checks.on_lead_device("weight", *weight);
-    TORCH_CHECK(is_supported(weight->scalar_type()), kName,
-                ": expected weight to be float16, bfloat16, float32 or float64, got ",
-                name_of(weight->scalar_type()));
+    check_supported(kName, "weight", weight->scalar_type());
     checks.shape("weight", *weight, {x.sym_size(-1)});
   }
   if (has_residual()) {

@@ -20,8 +20,8 @@ struct RmsNormCall {
   double weight_offset;
   const std::optional<Tensor>& residual;
 
-  [[nodiscard]] bool has_weight() const { return weight && weight->defined(); }
-  [[nodiscard]] bool has_residual() const { return residual && residual->defined(); }
+  [[nodiscard]] bool has_weight() const { return is_given(weight); }
+  [[nodiscard]] bool has_residual() const { return is_given(residual); }
   [[nodiscard]] bool any_input(TensorTest test) const {
     return test(x) || (has_weight() && test(*weight)) || (has_residual() && test(*residual));
   }

@@ -48,10 +48,7 @@ at::SymDimVector SparseCall::check(const Tensor* out) const {
               ": expected backend to be 'auto', 'native' or 'cusparse', got '", backend, "'");
   TORCH_CHECK(backend != "cusparse" || !x.is_cpu(), op,
               ": backend 'cusparse' needs CUDA tensors, got x on the CPU");
-  if (out != nullptr) {
-    checks.like_result("out", *out, shape, x.scalar_type());
-    checks.writable("out", *out);
-  }
+  if (out != nullptr) checks.out(*out, shape, x.scalar_type());
   return shape;
 }
 

@@ -48,7 +48,7 @@ struct SparseCall : ProductArguments {
   bool is_vector;
 
   [[nodiscard]] const char* name() const { return is_vector ? "spmv" : "spmm"; }
-  [[nodiscard]] bool has_y() const { return y && y->defined(); }
+  [[nodiscard]] bool has_y() const { return is_given(y); }
   // As in BLAS, a factor of 0 hides even a NaN.
   [[nodiscard]] bool reads_y() const { return has_y() && !beta.equal(0); }
   [[nodiscard]] bool any_input(TensorTest test) const {

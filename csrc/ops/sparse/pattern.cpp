@@ -15,9 +15,7 @@ namespace torch_ops::ops::sparse {
 namespace {
 
 void check_indices(const char* name, const Tensor& indices) {
-  TORCH_CHECK(indices.scalar_type() == at::kInt || indices.scalar_type() == at::kLong,
-              "CsrMatrix: expected ", name, " to be int32 or int64, got ",
-              name_of(indices.scalar_type()));
+  check_index_dtype("CsrMatrix", name, indices.scalar_type());
   TORCH_CHECK(indices.dim() == 1, "CsrMatrix: expected ", name, " to be a vector, got shape ",
               indices.sizes());
 }

@@ -41,10 +41,7 @@ at::SymDimVector GemmCall::check(const Tensor* out) const {
   }
   checks.real("alpha", alpha);
   checks.real("beta", beta);
-  if (out != nullptr) {
-    checks.like_result("out", *out, shape, a.scalar_type());
-    checks.writable("out", *out);
-  }
+  if (out != nullptr) checks.out(*out, shape, a.scalar_type());
   return shape;
 }
 

@@ -22,7 +22,7 @@ struct GemmCall {
   at::Scalar beta;
 
   static const char* name() { return kName; }
-  [[nodiscard]] bool has_c() const { return c && c->defined(); }
+  [[nodiscard]] bool has_c() const { return is_given(c); }
   // As in BLAS, a factor of 0 hides even a NaN.
   [[nodiscard]] bool reads_product() const { return alpha.toDouble() != 0; }
   [[nodiscard]] bool reads_c() const { return has_c() && beta.toDouble() != 0; }

@@ -41,8 +41,7 @@ class GroupedChecks : public linear::LinearChecks {
 
   void integers(const char* name, const Tensor& tensor) const {
     on_lead_device(name, tensor);
-    TORCH_CHECK(tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong, op(),
-                ": expected ", name, " to be int32 or int64, got ", name_of(tensor.scalar_type()));
+    check_index_dtype(op(), name, tensor.scalar_type());
   }
 
   void offsets(const Tensor& offsets, const c10::SymInt& groups) const {
@@ -102,9 +101,7 @@ void ExpertsCall::check() const {
               ": expected indices of shape [", x.sym_size(0), ", k], got ", indices.sym_sizes());
   checks.on_lead_device("routing_weights", routing_weights);
   checks.shape("routing_weights", routing_weights, indices.sym_sizes());
-  TORCH_CHECK(is_supported(routing_weights.scalar_type()), kName,
-              ": expected routing_weights to be float16, bfloat16, float32 or float64, got ",
-              name_of(routing_weights.scalar_type()));
+  check_supported(kName, "routing_weights", routing_weights.scalar_type());
   checks.stack_bias("gate_up_bias", gate_up_bias, first);
   checks.stack_bias("down_bias", down_bias, second);
   if (is_given(residual)) checks.like_result("residual", *residual, x.sym_sizes(), x.scalar_type());

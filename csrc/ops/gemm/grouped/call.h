@@ -10,8 +10,6 @@ namespace torch_ops::ops::grouped {
 // The plan that runs on any GPU, on its CUDA cores.
 inline constexpr std::string_view kPortablePlan = "portable";
 
-inline bool is_given(const std::optional<Tensor>& tensor) { return tensor && tensor->defined(); }
-
 // [E, N, K] weights. With a format they are packed, and the tensor is [E, bytes].
 struct Stack {
   const Tensor& data;

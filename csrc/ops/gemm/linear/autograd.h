@@ -66,7 +66,7 @@ class LinearGradients : public torch::autograd::Function<typename Weight::Linear
     Weight::save(context, "weight", *call);
     context->saved_data["dtype"] = x.scalar_type();
     context->saved_data["has_bias"] = call->has_bias();
-    context->saved_data["has_residual"] = residual && residual->defined();
+    context->saved_data["has_residual"] = is_given(residual);
     return adopt_result(context, results->front());
   }
 

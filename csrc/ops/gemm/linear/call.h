@@ -34,8 +34,8 @@ struct LinearCall {
   std::optional<std::string_view> plan;
 
   static const char* name() { return kName; }
-  [[nodiscard]] bool has_bias() const { return bias && bias->defined(); }
-  [[nodiscard]] bool has_residual() const { return residual && residual->defined(); }
+  [[nodiscard]] bool has_bias() const { return is_given(bias); }
+  [[nodiscard]] bool has_residual() const { return is_given(residual); }
   [[nodiscard]] at::ScalarType result_dtype() const { return out_dtype.value_or(x.scalar_type()); }
   [[nodiscard]] at::SymDimVector result_shape() const;
   [[nodiscard]] Activation parsed_activation() const;

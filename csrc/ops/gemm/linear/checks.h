@@ -28,10 +28,7 @@ class LinearChecks : public ArgumentChecks {
     result_dtype(dtype);
     if (layer.has_bias()) bias("bias", *layer.bias, features);
     if (layer.has_residual()) like_result("residual", *layer.residual, layer.result_shape(), dtype);
-    if (out != nullptr) {
-      like_result("out", *out, layer.result_shape(), dtype);
-      writable("out", *out);
-    }
+    if (out != nullptr) this->out(*out, layer.result_shape(), dtype);
     activation(layer.activation);
   }
 

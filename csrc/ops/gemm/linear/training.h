@@ -24,7 +24,7 @@ struct SlopesCall {
   const std::optional<Tensor>& residual;
   bool batch_invariant;
 
-  [[nodiscard]] bool is_gated() const { return up_weight && up_weight->defined(); }
+  [[nodiscard]] bool is_gated() const { return is_given(up_weight); }
   [[nodiscard]] LinearCall layer() const {
     return {x, weight, bias, activation, residual, {}, batch_invariant, {}};
   }

@@ -93,8 +93,7 @@ void UnpackCall::check() const {
   check_storage(kName, "weight", weight);
   check_format_count(kName, format, 1);
   check_packed_weight(kName, "weight", weight, format);
-  TORCH_CHECK(is_supported(dtype), kName,
-              ": expected dtype to be float16, bfloat16, float32 or float64, got ", name_of(dtype));
+  check_supported(kName, "dtype", dtype);
 }
 
 }  // namespace torch_ops::ops::linear
