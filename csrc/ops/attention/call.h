@@ -74,6 +74,7 @@ struct AppendCall {
   }
 
   void check() const;
+  [[nodiscard]] Tensor empty_result() const { return attention(q).empty_result(); }
 };
 
 }  // namespace torch_ops::ops::attention

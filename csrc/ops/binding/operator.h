@@ -44,6 +44,18 @@ void implement(torch::Library& library) {
    ...);
 }
 
+// The Meta implementation of calls that have check() and empty_result().
+template <class Call>
+auto checked_empty_result(const Call& call) {
+  call.check();
+  return call.empty_result();
+}
+
+template <OperatorCall... Calls>
+void implement_by_empty_result(torch::Library& library) {
+  (implement<Calls, checked_empty_result<Calls>>(library), ...);
+}
+
 // Calls the operator, or with `out` its out= form.
 template <OperatorCall Call, class... Out>
 auto dispatch(const Call& call, const Out&... out) {

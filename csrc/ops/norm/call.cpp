@@ -52,6 +52,8 @@ void RmsNormCall::check() const {
   }
 }
 
+Tensor RmsNormCall::empty_result() const { return at::empty_symint(x.sym_sizes(), x.options()); }
+
 Tensor RmsNormCall::by_pytorch() const {
   const Tensor wide_x = x.to(wide_dtype());
   return normalised(*this, wide_x, (wide_x * wide_x).mean(-1, /*keepdim=*/true));

@@ -29,6 +29,7 @@ struct RmsNormCall {
   [[nodiscard]] double eps_or_default() const;
 
   void check() const;
+  [[nodiscard]] Tensor empty_result() const;
   // Differentiable in every mode.
   [[nodiscard]] Tensor by_pytorch() const;
   // Not differentiable, but a row's bits do not depend on the other rows.

@@ -1,6 +1,4 @@
 // gemm's gradients and its autocast rule, which is addmm's.
-#include <ATen/autocast_mode.h>
-
 #include "ops/binding/autocast.h"
 #include "ops/binding/differentiation.h"
 #include "ops/binding/storage_check.h"
@@ -98,26 +96,24 @@ Tensor gemm_autograd(const GemmCall& call) {
   return with_history_of(stand_in, dispatch_below_autograd(call));
 }
 
-template <c10::DeviceType kDevice>
-Tensor gemm_autocast(const GemmCall& call) {
-  const c10::impl::ExcludeDispatchKeyGuard below(
-      at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  const auto cast = [](const auto& tensor) { return to_autocast_dtype(tensor, kDevice); };
-  return dispatch(GemmCall{cast(call.a), cast(call.b), cast(call.c), call.alpha, call.beta});
-}
-
 }  // namespace
+
+template <class Next>
+auto with_autocast(const GemmCall& call, c10::DeviceType device, Next next) {
+  const auto cast = [&](const auto& tensor) { return to_autocast_dtype(tensor, device); };
+  return next(GemmCall{cast(call.a), cast(call.b), cast(call.c), call.alpha, call.beta});
+}
 
 TORCH_LIBRARY_IMPL(torch_ops, Autograd, library) {
   implement<GemmCall, gemm_autograd, dispatch_out_undifferentiated<GemmCall>>(library);
 }
 
 TORCH_LIBRARY_IMPL(torch_ops, AutocastCPU, library) {
-  implement<GemmCall, gemm_autocast<c10::kCPU>>(library);
+  implement_autocast<c10::kCPU, GemmCall>(library);
 }
 
 TORCH_LIBRARY_IMPL(torch_ops, AutocastCUDA, library) {
-  implement<GemmCall, gemm_autocast<c10::kCUDA>>(library);
+  implement_autocast<c10::kCUDA, GemmCall>(library);
 }
 
 }  // namespace torch_ops::ops::gemm

@@ -5,11 +5,11 @@
 namespace torch_ops::ops::grouped {
 
 TORCH_LIBRARY_IMPL(torch_ops, AutocastCPU, library) {
-  linear::implement_autocast<c10::kCPU, GroupedCall, ExpertsCall>(library);
+  implement_autocast<c10::kCPU, GroupedCall, ExpertsCall>(library);
 }
 
 TORCH_LIBRARY_IMPL(torch_ops, AutocastCUDA, library) {
-  linear::implement_autocast<c10::kCUDA, GroupedCall, ExpertsCall>(library);
+  implement_autocast<c10::kCUDA, GroupedCall, ExpertsCall>(library);
 }
 
 }  // namespace torch_ops::ops::grouped

@@ -1,8 +1,8 @@
 // Grouped calls as autocast passes them on. It leaves bytes, indices and routing weights alone.
 #pragma once
 
+#include "ops/binding/autocast.h"
 #include "ops/gemm/grouped/call.h"
-#include "ops/gemm/linear/autocast.h"
 
 namespace torch_ops::ops::grouped {
 

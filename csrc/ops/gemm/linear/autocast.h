@@ -40,17 +40,4 @@ auto with_autocast(const MultiCall& call, c10::DeviceType device, Next next) {
                         call.batch_invariant, call.plan});
 }
 
-template <class Call, c10::DeviceType kDevice>
-auto cast_and_dispatch(const Call& call) {
-  const c10::impl::ExcludeDispatchKeyGuard below(
-      at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  return with_autocast(call, kDevice, [](const Call& cast) { return dispatch(cast); });
-}
-
-// As in PyTorch, autocast leaves the out= forms alone.
-template <c10::DeviceType kDevice, class... Calls>
-void implement_autocast(torch::Library& library) {
-  (implement<Calls, cast_and_dispatch<Calls, kDevice>>(library), ...);
-}
-
 }  // namespace torch_ops::ops::linear

@@ -3,15 +3,6 @@
 #include "ops/gemm/packed/call.h"
 
 namespace torch_ops::ops::linear {
-namespace {
-
-template <class Call>
-Tensor checked_empty_result(const Call& call) {
-  call.check();
-  return call.empty_result();
-}
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
   define_with_out<PackedCall>(library);
@@ -20,8 +11,7 @@ TORCH_LIBRARY_FRAGMENT(torch_ops, library) {
 
 TORCH_LIBRARY_IMPL(torch_ops, Meta, library) {
   implement_meta<PackedCall, PackedGatedCall, PackedMultiCall>(library);
-  implement<TransposedCall, checked_empty_result<TransposedCall>>(library);
-  implement<UnpackCall, checked_empty_result<UnpackCall>>(library);
+  implement_by_empty_result<TransposedCall, UnpackCall>(library);
 }
 
 }  // namespace torch_ops::ops::linear
