@@ -33,6 +33,13 @@ struct LinearCall {
   bool batch_invariant;
   std::optional<std::string_view> plan;
 
+  // x @ weight.T, with no bias, activation or residual.
+  static LinearCall product(const Tensor& x, const Tensor& weight,
+                            std::optional<at::ScalarType> out_dtype = {},
+                            bool batch_invariant = false) {
+    return {x, weight, kNoTensor, {}, kNoTensor, out_dtype, batch_invariant, {}};
+  }
+
   static const char* name() { return kName; }
   [[nodiscard]] bool has_bias() const { return is_given(bias); }
   [[nodiscard]] bool has_residual() const { return is_given(residual); }

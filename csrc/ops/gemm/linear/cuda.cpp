@@ -40,14 +40,6 @@ void add_first_launch(Launch& launch, const Call& call) {
   }
 }
 
-template <class Call>
-Tensor filled(const Call& call, Tensor out) {
-  Launch launch(call);
-  launch.add(call, &out);
-  launch.run();
-  return out;
-}
-
 Tensor linear_cuda(const LinearCall& call) {
   call.check();
   return filled(call, empty_cuda_result(call));
@@ -70,13 +62,8 @@ Tensor gated_cuda(const GatedCall& call) {
     launch.run();
     return out;
   }
-  const auto filled_by = [](const LinearCall& layer, const Tensor& result) {
-    Launch alone(layer, GatedCall::kName);
-    alone.add(layer, &result);
-    alone.run();
-    return result;
-  };
-  return filled_by(call.gate(), out).mul_(filled_by(call.up(), empty_cuda_result(call.up())));
+  filled(call.gate(), out, GatedCall::kName);
+  return out.mul_(filled(call.up(), empty_cuda_result(call.up()), GatedCall::kName));
 }
 
 std::vector<Tensor> slopes_cuda(const SlopesCall& call) {
@@ -119,7 +106,7 @@ void linear_out_cuda(const LinearCall& call, const Tensor& out) {
 Tensor try_summed_cuda(at::TensorList grads, at::TensorList weights) {
   const auto with_term = [&](std::size_t index, auto use) {
     const Tensor transposed = weights[index].t();
-    const LinearCall term{grads[index], transposed, kNoTensor, {}, kNoTensor, {}, false, {}};
+    const LinearCall term = LinearCall::product(grads[index], transposed);
     term.check();
     return use(term);
   };

@@ -168,6 +168,15 @@ class Launch {
   std::vector<Tensor> copies_;
 };
 
+// Runs one layer in a launch of its own, and returns `out`. Errors name `op`.
+template <OneLayer Call>
+Tensor filled(const Call& call, Tensor out, const char* op = Call::kName) {
+  Launch launch(call, op);
+  launch.add(call, &out);
+  launch.run();
+  return out;
+}
+
 template <OneLayer Call>
 Tensor empty_cuda_result(const Call& call) {
   return at::detail::empty_cuda(C10_AS_INTARRAYREF_SLOW(call.result_shape()), call.result_dtype(),

@@ -75,7 +75,7 @@ bool joins_input_gradients(const MultiCall& call) {
 }
 
 Tensor gradient_matmul(const Tensor& left, const Tensor& right) {
-  return dispatch(LinearCall{left, right.t(), kNoTensor, {}, kNoTensor, {}, false, {}});
+  return dispatch(LinearCall::product(left, right.t()));
 }
 
 Tensor summed_input_gradient(at::TensorList grads, at::TensorList weights) {

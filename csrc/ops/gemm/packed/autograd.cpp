@@ -49,14 +49,10 @@ class PackedWeight {
   // Always wide, since the weight may overflow x's dtype.
   static Tensor by_pytorch(const PackedCall& layer, bool /*is_factor*/) {
     const at::ScalarType wide = at::toOpMathType(layer.x.scalar_type());
-    return computed_in(wide, {layer.quantize_x ? straight_through(layer, wide) : layer.x,
-                              dispatch(UnpackCall{layer.weight, layer.format, wide}),
-                              layer.bias,
-                              layer.activation,
-                              layer.residual,
-                              {},
-                              false,
-                              {}});
+    const Tensor x = layer.quantize_x ? straight_through(layer, wide) : layer.x;
+    const Tensor weight = dispatch(UnpackCall{layer.weight, layer.format, wide});
+    return computed_in(wide,
+                       {x, weight, layer.bias, layer.activation, layer.residual, {}, false, {}});
   }
 
  private:
@@ -79,16 +75,10 @@ class TransposedFunction : public torch::autograd::Function<TransposedFunction> 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     variable_list result(kArguments);
-    result[0] = dispatch(PackedCall{readable_gradient(kBackward, grads[0]),
-                                    context->get_saved_variables()[0],
-                                    context->saved_data["format"].toIntVector(),
-                                    {},
-                                    {},
-                                    {},
-                                    {},
-                                    false,
-                                    {},
-                                    false});
+    const Tensor grad = readable_gradient(kBackward, grads[0]);
+    const Tensor weight = context->get_saved_variables()[0];
+    const std::vector<std::int64_t> format = context->saved_data["format"].toIntVector();
+    result[0] = dispatch(PackedCall{grad, weight, format, {}, {}, {}, {}, false, {}, false});
     return result;
   }
 };

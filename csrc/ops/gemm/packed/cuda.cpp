@@ -135,13 +135,7 @@ struct Runner {
   }
 
  private:
-  static Tensor launched(const PackedCall& call) {
-    Tensor out = empty_cuda_result(call);
-    Launch launch(call);
-    launch.add(call, &out);
-    launch.run();
-    return out;
-  }
+  static Tensor launched(const PackedCall& call) { return filled(call, empty_cuda_result(call)); }
 };
 
 // Keeps the answers for a call's first part.

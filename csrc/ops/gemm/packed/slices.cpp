@@ -70,7 +70,7 @@ struct Slicing {
 
 Tensor wide_product(const Tensor& x, const Tensor& weight, bool batch_invariant) {
   const at::ScalarType wide = at::toOpMathType(x.scalar_type());
-  return dispatch(LinearCall{x, weight, kNoTensor, {}, kNoTensor, wide, batch_invariant, {}});
+  return dispatch(LinearCall::product(x, weight, wide, batch_invariant));
 }
 
 // Some rows of a layer's weight, unpacked.
@@ -203,7 +203,7 @@ Tensor transposed_product(const TransposedCall& call) {
     const Tensor weight = unpacker.values({0, layout.n}, columns).t();
     const Tensor result = part_of(as_matrix(out), 1, columns);
     if (writes_directly) {
-      dispatch(LinearCall{grad.values, weight, kNoTensor, {}, kNoTensor, {}, false, {}}, result);
+      dispatch(LinearCall::product(grad.values, weight), result);
     } else {
       const Tensor sums = wide_product(grad.values, weight, /*batch_invariant=*/false);
       result.copy_(grad.scales.defined() ? sums.mul_(grad.scales) : sums);
