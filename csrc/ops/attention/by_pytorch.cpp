@@ -24,10 +24,6 @@ Tensor widened(const Tensor& tensor) {
                    at::MemoryFormat::Contiguous);
 }
 
-Tensor clamped_lengths(const AttentionCall& call) {
-  return call.lengths.to(at::kLong).clamp(0, call.capacity());
-}
-
 // softmax(scores) @ values, a chunk of tokens at a time. Its tensors are [batch, cache heads,
 // group, ...], so the query heads of a group share one product.
 class RunningSoftmax {
@@ -93,7 +89,7 @@ Tensor attend_by_pytorch(const AttentionCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::NoTF32Guard no_tf32;
   const Tensor q = widened(call.q).unflatten(1, {call.key_cache.size(1), -1});
-  const Tensor ends = clamped_lengths(call).reshape({-1, 1, 1, 1});
+  const Tensor ends = call.clamped_lengths().reshape({-1, 1, 1, 1});
   const Tensor begins = ends - call.reach();
   const std::int64_t token_elements = q.size(0) * q.size(1) * std::max(q.size(2), q.size(3));
   const std::int64_t chunk_tokens = std::max<std::int64_t>(kChunkElements / token_elements, 1);
@@ -115,7 +111,7 @@ Tensor attend_by_pytorch(const AttentionCall& call) {
 Tensor append_by_pytorch(const AppendCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   if (call.key_cache.numel() > 0) {
-    const Tensor lengths = clamped_lengths(call.attention(call.q));
+    const Tensor lengths = call.attention(call.q).clamped_lengths();
     write_last_token(call.key_cache, normalised_and_rotated(call, call.key, call.key_weight),
                      lengths);
     write_last_token(call.value_cache, call.value, lengths);

@@ -30,6 +30,9 @@ struct AttentionCall {
     return test(q) || test(key_cache) || test(value_cache) || (is_given(sinks) && test(*sinks));
   }
   [[nodiscard]] std::int64_t capacity() const { return key_cache.size(2); }
+  [[nodiscard]] Tensor clamped_lengths() const {
+    return lengths.to(at::kLong).clamp(0, capacity());
+  }
   [[nodiscard]] double scale_or_default() const;
   // The most tokens that a sequence attends to.
   [[nodiscard]] std::int64_t reach() const;

@@ -12,7 +12,7 @@ namespace {
 // The lengths can be read here, so the tokens that no sequence sees are left out.
 Tensor attend_to_used_tokens(const AttentionCall& call) {
   if (call.q.numel() == 0) return call.empty_result();
-  const Tensor ends = call.lengths.to(at::kLong).clamp(0, call.capacity());
+  const Tensor ends = call.clamped_lengths();
   const auto begin = std::max<std::int64_t>(ends.min().item<std::int64_t>() - call.reach(), 0);
   const auto end = ends.max().item<std::int64_t>();
   return attend_by_pytorch({call.q, call.key_cache.slice(2, begin, end),

@@ -42,15 +42,22 @@ inline bool read(py::handle object, at::ScalarType& value) {
   return true;
 }
 
+inline bool read(py::handle object, std::int64_t& value) {
+  if (!PyLong_CheckExact(object.ptr())) return false;
+  int overflow = 0;
+  value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  return overflow == 0;
+}
+
 inline bool read(py::handle object, at::Scalar& value) {
   if (PyFloat_CheckExact(object.ptr())) {
     value = PyFloat_AS_DOUBLE(object.ptr());
     return true;
   }
-  if (!PyLong_CheckExact(object.ptr())) return false;
-  int overflow = 0;
-  value = static_cast<std::int64_t>(PyLong_AsLongLongAndOverflow(object.ptr(), &overflow));
-  return overflow == 0;
+  std::int64_t integer = 0;
+  if (!read(object, integer)) return false;
+  value = integer;
+  return true;
 }
 
 inline bool read(py::handle object, double& value) {
@@ -58,13 +65,6 @@ inline bool read(py::handle object, double& value) {
   if (!read(object, number)) return false;
   value = number.toDouble();
   return true;
-}
-
-inline bool read(py::handle object, std::int64_t& value) {
-  if (!PyLong_CheckExact(object.ptr())) return false;
-  int overflow = 0;
-  value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
-  return overflow == 0;
 }
 
 inline bool read(py::handle object, c10::SymInt& value) {

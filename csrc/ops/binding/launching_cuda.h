@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 
 #include <type_traits>
 
@@ -15,6 +16,11 @@ inline bool allows_tf32(const at::Tensor& operand) {
   return operand.scalar_type() == at::kFloat &&
          at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
              at::Float32Precision::TF32;
+}
+
+// Whether the current stream is capturing a CUDA graph.
+inline bool is_capturing() {
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
 // Before any operand is copied, which at such a size would take gigabytes.

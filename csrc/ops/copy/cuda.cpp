@@ -4,9 +4,9 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
+#include "ops/binding/launching_cuda.h"
 #include "ops/binding/module.h"
 #include "ops/binding/storage_check.h"
 #include "ops/binding/tensor_layout.h"
@@ -96,9 +96,8 @@ std::string_view choose_engine(const Region& region, const Tensor& to, const Ten
   const std::int64_t written_bytes = (run.stride.out == 1 ? run.size : 1) * region.element_bytes;
   const bool has_many_tiny_rows =
       written_bytes < 16 && !to.is_non_overlapping_and_dense() && to.numel() >= 1 << 18;
-  const bool is_capturing =
-      c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
-  return to.is_cpu() && has_many_tiny_rows && !is_capturing ? "staging" : "kernel";
+  const bool can_stage = !is_capturing() && to.is_cpu();
+  return can_stage && has_many_tiny_rows ? "staging" : "kernel";
 }
 
 // Returns the engine that did it, which tests and benchmarks may force.

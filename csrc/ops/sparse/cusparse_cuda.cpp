@@ -5,21 +5,17 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/searchsorted.h>
-#include <c10/cuda/CUDAGraphsC10Utils.h>
 
 #include <map>
 #include <mutex>
 
+#include "ops/binding/launching_cuda.h"
 #include "ops/binding/module.h"
 #include "ops/binding/tensor_layout.h"
 #include "ops/sparse/kept_memory_cuda.h"
 
 namespace torch_ops::ops::sparse {
 namespace {
-
-bool is_capturing() {
-  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
-}
 
 // A graph's input buffer, or another graph's output, can hold another pattern at the next replay.
 // A CsrMatrix's own pattern owns its memory, and PyTorch has never written to it.

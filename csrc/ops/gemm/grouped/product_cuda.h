@@ -74,7 +74,7 @@ class Product {
   [[nodiscard]] const char* why_portable() const {
     if (options_.plan == kPortablePlan) return "it was asked for";
     if (stack_.groups == 0) return "there are no groups";
-    if (is_too_wide_) return "a row's scales lie too far apart for x's dtype";
+    if (is_too_wide_) return linear::kTooWideReason;
     return sm90::obstacle(group(), describe_device(stream_));
   }
 

@@ -18,10 +18,8 @@ namespace {
 
 // What keeps a layer from the Hopper kernel, but is no part of a LinearProblem.
 const char* call_obstacle(const PackedCall& call) {
-  if (!call.quantize_x && is_too_wide(call.format, call.x.scalar_type())) {
-    return "a row's scales lie too far apart for x's dtype";
-  }
-  return nullptr;
+  return !call.quantize_x && is_too_wide(call.format, call.x.scalar_type()) ? kTooWideReason
+                                                                            : nullptr;
 }
 
 const char* layer_obstacle(const PackedCall& call) {

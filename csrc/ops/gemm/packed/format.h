@@ -40,4 +40,7 @@ inline bool is_too_wide(at::IntArrayRef format, at::ScalarType dtype) {
          (dtype == at::kBFloat16 && (format[7] & 2) != 0);
 }
 
+// What explanations and errors say of such a weight.
+inline constexpr const char* kTooWideReason = "a row's scales lie too far apart for x's dtype";
+
 }  // namespace torch_ops::ops::linear
