@@ -33,7 +33,7 @@ Tensor weight_gradient(const Tensor& grad, const Tensor& x);
 // By PyTorch's own operators.
 Tensor computed_in(at::ScalarType dtype, const LinearCall& call);
 
-// The result of a forward pass, and then its slopes if it kept any: see training.h.
+// The result of a forward pass, and then its slopes if it kept any: see SlopesCall.
 using Results = const std::vector<Tensor>*;
 
 inline Tensor slope_in(Results results, std::size_t layer) {

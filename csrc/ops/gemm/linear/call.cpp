@@ -46,4 +46,11 @@ void MultiCall::check() const {
   checks.plan(plan);
 }
 
+void SlopesCall::check() const {
+  if (!is_gated()) return layer().check();
+  TORCH_CHECK(!layer().has_bias() && !layer().has_residual(), kName,
+              ": a gated layer takes no bias or residual");
+  gated().check();
+}
+
 }  // namespace torch_ops::ops::linear

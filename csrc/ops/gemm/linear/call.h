@@ -1,4 +1,5 @@
-// The arguments of linear, gated_linear and linear_multi.
+// The arguments of linear, gated_linear and linear_multi, and of the forward pass that keeps
+// slopes.
 #pragma once
 
 #include <optional>
@@ -107,6 +108,37 @@ struct MultiCall {
       if (layer(i).any_input(test)) return true;
     }
     return false;
+  }
+
+  void check() const;
+};
+
+// A layer with an activation, or with `up_weight` a gated one. It returns the result, and for each
+// weight the result's slope: its derivative by that weight's sums, in x's dtype.
+struct SlopesCall {
+  static constexpr const char* kName = "_linear_with_slopes";
+  static constexpr Schema kSchema{kName,
+                                  "Tensor x, Tensor weight, Tensor? up_weight, Tensor? bias, "
+                                  "str? activation, Tensor? residual, bool batch_invariant",
+                                  "Tensor[]"};
+
+  const Tensor& x;
+  const Tensor& weight;
+  const std::optional<Tensor>& up_weight;
+  const std::optional<Tensor>& bias;
+  std::optional<std::string_view> activation;
+  const std::optional<Tensor>& residual;
+  bool batch_invariant;
+
+  [[nodiscard]] bool is_gated() const { return is_given(up_weight); }
+  [[nodiscard]] LinearCall layer() const {
+    return {x, weight, bias, activation, residual, {}, batch_invariant, {}};
+  }
+  [[nodiscard]] GatedCall gated() const {
+    return {x, weight, up_weight.value(), activation, batch_invariant, {}};
+  }
+  [[nodiscard]] bool any_input(TensorTest test) const {
+    return layer().any_input(test) || (is_gated() && test(*up_weight));
   }
 
   void check() const;

@@ -12,7 +12,6 @@
 #include "ops/binding/parallel.h"
 #include "ops/gemm/linear/activation.h"
 #include "ops/gemm/linear/call.h"
-#include "ops/gemm/linear/training.h"
 
 namespace torch_ops::ops::linear {
 namespace {

@@ -4,7 +4,6 @@
 #include <torch/library.h>
 
 #include "ops/gemm/linear/launch_cuda.h"
-#include "ops/gemm/linear/training.h"
 #include "torch_ops/core/gemm/sm90/segments.h"
 
 namespace torch_ops::ops::linear {

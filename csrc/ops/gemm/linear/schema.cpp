@@ -1,6 +1,5 @@
 // Defines the linear operators, and gives them their results' shapes.
 #include "ops/gemm/linear/meta.h"
-#include "ops/gemm/linear/training.h"
 
 namespace torch_ops::ops::linear {
 namespace {

@@ -37,13 +37,6 @@ bool is_recorded_or_replayed() {
 
 bool is_plain(const Tensor& tensor) { return !tensor.key_set().has_any(at::kTensorSubclassLike); }
 
-void SlopesCall::check() const {
-  if (!is_gated()) return layer().check();
-  TORCH_CHECK(!layer().has_bias() && !layer().has_residual(), kName,
-              ": a gated layer takes no bias or residual");
-  gated().check();
-}
-
 bool keeps_slopes(const Tensor& x, const Tensor& weight, bool batch_invariant) {
   if (!has_training_rows(x) || !is_plain(weight) || weight.dim() != 2 || weight.numel() == 0 ||
       is_recorded_or_replayed()) {
