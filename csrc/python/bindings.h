@@ -7,6 +7,7 @@ namespace torch_ops {
 
 void bind_cost_model_fit(pybind11::module_& module);
 void bind_numpy_front(pybind11::module_& module);
+void bind_planning(pybind11::module_& module);
 
 // Only in a build with nvcc.
 void bind_compiler(pybind11::module_& module);
