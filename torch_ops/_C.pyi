@@ -17,6 +17,7 @@ class KernelRow:
     has_transposed_x: bool
     sums_segments: bool
     is_summed: bool
+    is_grouped: bool
     keeps_slopes: bool
     is_ping_pong: bool
     is_gated: bool
@@ -39,7 +40,6 @@ class DeviceRates:
 class DeviceDescription:
     rates: DeviceRates
     name: str
-    compute_capability: int
     sm_count: int
     resident_clusters: list[int]
     sm90_obstacle: str

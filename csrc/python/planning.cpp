@@ -59,7 +59,6 @@ void bind_device_description(py::module_& module) {
   py::class_<DeviceDescription>(module, "DeviceDescription")
       .def_readonly("rates", &DeviceDescription::rates)
       .def_readonly("name", &DeviceDescription::name)
-      .def_readonly("compute_capability", &DeviceDescription::compute_capability)
       .def_readonly("sm_count", &DeviceDescription::sm_count)
       .def_readonly("resident_clusters", &DeviceDescription::resident_clusters)
       .def_readonly("sm90_obstacle", &DeviceDescription::sm90_obstacle);

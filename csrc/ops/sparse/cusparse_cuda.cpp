@@ -149,6 +149,9 @@ MatrixCache& cache() {
   return *instance;
 }
 
+// Frees what try_cusparse keeps for a pattern, unless a captured graph still reads it.
+void release_cusparse(const Tensor& pattern) { cache().release(pattern); }
+
 }  // namespace
 
 bool try_cusparse(const SparseCall& call, sparse::Product product, const Tensor& out) {
@@ -176,8 +179,6 @@ bool try_cusparse(const SparseCall& call, sparse::Product product, const Tensor&
     out.copy_(call.scaled_and_added(product.conjugate ? sums.conj_physical_() : sums));
   return true;
 }
-
-void release_cusparse(const Tensor& pattern) { cache().release(pattern); }
 
 TORCH_OPS_BINDINGS(module) {
   module.def("release_cusparse", torch::wrap_pybind_function_no_gil(release_cusparse));

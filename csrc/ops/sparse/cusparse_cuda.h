@@ -10,7 +10,4 @@ namespace torch_ops::ops::sparse {
 // nothing written, where cuSPARSE cannot be relied on.
 bool try_cusparse(const SparseCall& call, sparse::Product product, const Tensor& out);
 
-// Frees what try_cusparse keeps for a pattern, unless a captured graph still reads it.
-void release_cusparse(const Tensor& pattern);
-
 }  // namespace torch_ops::ops::sparse
