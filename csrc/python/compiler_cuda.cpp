@@ -1,3 +1,4 @@
+// What torch_ops.jit needs of NVRTC. Its launches take tensors, and so are in csrc/ops/jit.
 #include <pybind11/stl.h>
 
 #include "python/bindings.h"

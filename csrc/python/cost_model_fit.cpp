@@ -1,3 +1,4 @@
+// For bench/fit_cost_model.py: prices measured plans under trial values of the model's constants.
 #include <pybind11/stl.h>
 
 #include <bit>

@@ -1,3 +1,4 @@
+// What torch_ops.numpy wraps: the level-1 operators on host arrays, through a GPU if there is one.
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 

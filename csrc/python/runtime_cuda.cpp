@@ -133,6 +133,7 @@ void bind_textures(py::module_& module) {
           Unlocked());
 }
 
+// Lets Python end a range with close(), instead of whenever the object is collected.
 struct OpenRange {
   std::unique_ptr<ProfiledRange> range;
 };

@@ -74,7 +74,8 @@ Tensor normalised_and_rotated(const AppendCall& call, const Tensor& heads,
       .to(heads.dtype());
 }
 
-// A sequence without tokens gets back what its first place held.
+// Writes each sequence's token at position length - 1. A sequence of length 0 rewrites position 0
+// with what it holds, which avoids reading the lengths on the host.
 void write_last_token(const Tensor& cache, const Tensor& token, const Tensor& lengths) {
   const c10::List<std::optional<Tensor>> places{at::arange(cache.size(0), lengths.options()),
                                                 (lengths - 1).clamp_min_(0)};
@@ -101,7 +102,7 @@ Tensor attend_by_pytorch(const AttentionCall& call) {
     const Tensor is_unseen = (places < begins).logical_or_(places >= ends);
     const Tensor scores = q.matmul(widened(call.key_cache.slice(2, first, end)).mT());
     scores.mul_(call.scale_or_default()).masked_fill_(is_unseen, -kInfinity);
-    // A weight of zero would not keep a NaN out.
+    // Unseen values may be NaN, and 0 * NaN is NaN, so they are masked as well.
     const Tensor values = widened(call.value_cache.slice(2, first, end));
     softmax.add(scores, values.masked_fill_(is_unseen.mT(), 0));
   }

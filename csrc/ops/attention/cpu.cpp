@@ -20,7 +20,8 @@ Tensor attend_to_used_tokens(const AttentionCall& call) {
                             call.window, call.sinks, call.batch_invariant});
 }
 
-// `attend` is handed a function that takes its sequences out of a tensor.
+// Calls attend(own) once for the whole batch, or under batch invariance once for each sequence.
+// own(tensor) is the part of a batched tensor that this call is to work on.
 Tensor together_or_alone(const AttentionCall& call, auto attend) {
   if (!call.batch_invariant) return attend([](const Tensor& batch) { return batch; });
   Tensor out = call.empty_result();

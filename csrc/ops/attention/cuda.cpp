@@ -61,7 +61,7 @@ class Launch {
         .eps = static_cast<float>(call.eps)};
   }
 
-  // Nothing if PyTorch's operators have to take the call.
+  // Runs the kernel, or returns nullopt if PyTorch's operators have to take the call.
   [[nodiscard]] std::optional<Tensor> attempt() const {
     if (out_.numel() == 0 || attention_.capacity == 0) return std::nullopt;
     return naming_the_op(op_, [&]() -> std::optional<Tensor> {

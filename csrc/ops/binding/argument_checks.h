@@ -26,7 +26,8 @@ struct ArgumentName {
 std::string name_of(ArgumentName argument);
 std::string name_of(at::ScalarType dtype);
 
-// With symbolic sizes this adds a run-time assertion, where a comparison would force a recompile.
+// Compare sizes in a check. With symbolic sizes they add a run-time assertion, whereas == would add
+// a guard and so force recompiles.
 bool expect_equal(const c10::SymInt& a, const c10::SymInt& b);
 bool expect_broadcast(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape);
 

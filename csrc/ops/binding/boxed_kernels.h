@@ -18,6 +18,7 @@ inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
+// The name for errors: without the namespace, and without the suffix of an out= form.
 inline std::string_view python_name(const c10::OperatorHandle& op) {
   const std::string_view qualified = op.schema().name();
   const std::string_view name = qualified.substr(qualified.rfind(':') + 1);
@@ -29,7 +30,8 @@ void register_boxed(torch::Library& library, const char* name, c10::DispatchKey 
   library.impl(name, key, torch::CppFunction::makeFromBoxedFunction<kFunction>());
 }
 
-// Each is in the file of that name.
+// These give an operator the kernels of lazy_arguments.cpp, other_layouts.cpp and
+// written_argument.cpp.
 void register_lazy_arguments(torch::Library& library, const char* name);
 void register_other_layouts(torch::Library& library, const char* name);
 void register_written_argument(torch::Library& library, const char* name);

@@ -113,11 +113,13 @@ const auto& to_parameter(const auto& field) { return field; }
 inline auto to_field(const c10::List<std::optional<Tensor>>& list) { return list.vec(); }
 inline auto to_parameter(OptionalTensors field) {
   using List = c10::List<std::optional<Tensor>>;
-  // Making a list takes an allocation and a locked look-up of its type. Copies share it.
+  // Making a list takes an allocation and a locked look-up of its type, so all calls share one
+  // empty list.
   static const List* const none = new List;
   return field.empty() ? *none : List(field);
 }
 
+// Never called: its return type is the C++ type of the schema's result.
 template <class Call>
 auto declare_result() {
   constexpr std::string_view kResult = Call::kSchema.result;

@@ -27,18 +27,20 @@ auto dispatch_below_autograd(const Call& call) {
   return dispatch(call);
 }
 
-// PyTorch's products save their inputs before they compute, so a checkpoint that runs again can
-// stop short of its last one. A Function saves only after its forward. So where saving has hooks,
-// as in a checkpoint, the Function gets a stand-in, and the result is computed afterwards and takes
-// over its history. Elsewhere that would only cost time.
+// A checkpoint stops recomputing as soon as the last tensor that it needs has been saved. PyTorch's
+// products save their inputs before they compute, so the last product is skipped. A Function saves
+// only after its forward. To match PyTorch, the Function is therefore applied to a stand-in for the
+// result, and the real result is computed afterwards and takes over the stand-in's history. That
+// costs time, so it is done only while saved-tensor hooks are active, as in a checkpoint.
 inline bool saves_before_computing() {
   return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
 
+// A tensor of the result's shape whose strides are all 0, so that it takes next to no memory.
 template <class Call>
 at::Tensor stand_in_result(const Call& call, c10::SymIntArrayRef shape, at::TensorOptions options) {
-  // A dispatch mode, such as selective checkpointing's, would cost a trip through Python. Only
-  // those that trace need to see the stand-in, and their tensors are subclasses.
+  // Hide it from dispatch modes, such as selective checkpointing's, which would cost a trip through
+  // Python. Tracing modes do have to see it, and they show in the inputs being subclasses.
   const bool has_subclass = call.any_input(
       [](const at::Tensor& input) { return input.key_set().has_any(c10::python_ks); });
   const c10::impl::ExcludeDispatchKeyGuard no_modes(has_subclass ? c10::DispatchKeySet()
@@ -60,7 +62,8 @@ inline at::Tensor with_history_of(const at::Tensor& stand_in, at::Tensor result)
   return result;
 }
 
-// It may be sparse, as gather(sparse_grad=True) sends it, or have lost its storage.
+// Makes a sparse gradient dense, as gather(sparse_grad=True) sends one, and raises for a gradient
+// whose storage was freed.
 inline at::Tensor readable_gradient(const char* op, const at::Tensor& grad) {
   if (grad.layout() != at::kStrided) return grad.to_dense();
   check_storage(op, "the gradient", grad);

@@ -18,7 +18,8 @@
 
 namespace torch_ops::ops {
 
-// Each read() takes the plain type and declines anything else.
+// Each read() converts an object of exactly the expected Python type. It returns false for any
+// other, subclasses included.
 inline bool read(py::handle object, at::Tensor& value) {
   if (!THPVariable_CheckExact(object.ptr())) return false;
   value = THPVariable_Unpack(object.ptr());
@@ -91,7 +92,7 @@ bool read(py::handle object, std::vector<Value>& values) {
   return true;
 }
 
-// __torch_function__ may have a say, or TorchScript's tracer is recording.
+// Whether a __torch_function__ mode or TorchScript's tracer has to see the call.
 inline bool is_observed() {
   return at::impl::torch_function_mode_enabled() ||
          c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);

@@ -23,12 +23,13 @@ inline bool is_capturing() {
   return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
-// Before any operand is copied, which at such a size would take gigabytes.
+// Call it before copying any operand, which at such a size would take gigabytes.
 inline void check_k(const char* op, std::int64_t k) {
   TORCH_CHECK(k < std::int64_t{1} << 31, op, ": expected K below 2^31, got ", k);
 }
 
-// The allocator hands this memory on only in stream order, and keeps it for a graph's lifetime.
+// It may be freed right after the launch: the allocator reuses memory only in stream order, and
+// keeps what a capture allocated for as long as the graph lives.
 inline at::DataPtr allocate_workspace(std::size_t bytes) {
   return bytes > 0 ? c10::cuda::CUDACachingAllocator::get()->allocate(bytes) : at::DataPtr();
 }

@@ -1,5 +1,5 @@
-// Lazily negated or conjugated arguments. PyTorch's own fallback copies them unchecked, and expects
-// an operator that writes one to return it.
+// Replaces lazily negated or conjugated arguments with plain copies. PyTorch's own fallback will
+// not do: it copies without checking the storage, and expects an operator to return what it writes.
 #include <utility>
 #include <vector>
 

@@ -1,4 +1,5 @@
-// Work on PyTorch's own threads. at::parallel_for is inline, and so serial here, without OpenMP.
+// Runs a loop on PyTorch's own threads. at::parallel_for would be serial here: it is inline, and
+// the glue is compiled without OpenMP.
 #pragma once
 
 #include <ATen/TensorIterator.h>
@@ -10,7 +11,8 @@ namespace torch_ops::ops {
 // than `grain`.
 void for_each_range_in_parallel(std::int64_t count, std::int64_t grain, auto visit) {
   if (count <= grain) return visit(std::int64_t{0}, count);
-  // An iterator's loop lies in PyTorch's library. The bytes' addresses tell a range's place.
+  // TensorIterator's parallel loop is compiled into PyTorch. It runs over a dummy tensor with a
+  // byte for each index, so a chunk's offset in that tensor is its first index.
   const at::Tensor places = at::empty({count}, at::kByte);
   const auto* first = static_cast<const char*>(places.const_data_ptr());
   at::TensorIterator::borrowing_nullary_op(places).for_each(

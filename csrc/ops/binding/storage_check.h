@@ -30,12 +30,13 @@ inline bool is_plain_and_stored(const Tensor& tensor) {
 // its values there: a meta, fake, sparse or wrapped one.
 bool outgrows_storage(const Tensor& tensor);
 
-// These raise for such tensors. ArgumentChecks applies both to every tensor that it is shown.
+// These raise for an unreadable tensor. ArgumentChecks applies both to every tensor that it is
+// shown.
 void check_dense(std::string_view op, ArgumentName name, const Tensor& tensor);
 void check_storage(std::string_view op, ArgumentName name, const Tensor& tensor);
 
-// For autocast, which runs before the checks. A cast would crash or fail obscurely, so such a
-// tensor goes on as it is, to be refused there.
+// For autocast, which runs before the checks. Casting an unreadable tensor would crash or fail
+// obscurely, so it is passed on unchanged for the checks to refuse.
 inline Tensor cast_if_stored(const Tensor& tensor, auto cast) {
   return is_dense(tensor) && !outgrows_storage(tensor) ? cast(tensor) : tensor;
 }

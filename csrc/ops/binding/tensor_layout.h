@@ -59,7 +59,7 @@ inline at::Tensor aligned_and_contiguous(const at::Tensor& tensor) {
   return is_aligned_and_contiguous(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
-// By address range, so it also sees through two storages over one allocation.
+// Compares address ranges, so it also works for two storages over one allocation.
 inline bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   if (a.numel() == 0 || b.numel() == 0) return false;
   const auto begin = [](const at::Tensor& tensor) {
@@ -75,7 +75,8 @@ inline bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   return begin(a) < end(b) && begin(b) < end(a);
 }
 
-// An element-wise kernel may write what it reads, but only element for element.
+// Whether they overlap without being the same view. An element-wise kernel can work in place only
+// on the same view.
 inline bool overlaps_partly(const at::Tensor& input, const at::Tensor& out) {
   const bool is_same = input.const_data_ptr() == out.const_data_ptr() &&
                        input.sizes() == out.sizes() && input.strides() == out.strides();

@@ -1,4 +1,5 @@
-// PyTorch's bookkeeping for the operators that write arguments and do not return them.
+// For operators that write arguments: bumps their version counters, so that autograd notices, and
+// refuses inference tensors outside inference mode, as PyTorch's own operators do.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/util/SmallVector.h>
 #include <torch/csrc/autograd/variable.h>

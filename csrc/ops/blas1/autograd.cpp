@@ -13,7 +13,7 @@ Tensor scaled(const Tensor& x, NumberOrTensor a) {
   return dispatch(AxpyCall{nullptr, std::move(a), x});
 }
 
-// These functions only attach a gradient to a result that is already there.
+// These Functions' forwards compute nothing: they are handed the result, and record the history.
 class AxpyFunction : public torch::autograd::Function<AxpyFunction> {
  public:
   static Tensor forward(AutogradContext* context, const Tensor& x, const std::optional<Tensor>& a,

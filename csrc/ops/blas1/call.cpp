@@ -77,7 +77,8 @@ void DotCall::check() const {
   checks.result_dtype(result_dtype());
 }
 
-// Not at::dot: BLAS keeps a few running sums, which stall once they are 2^24 times the terms.
+// Not at::dot: BLAS keeps a few running sums, and a float32 sum stops growing once it is 2^24 times
+// as large as its terms.
 Tensor DotCall::by_pytorch() const {
   const at::ScalarType wide = at::toOpMathType(x.scalar_type());
   return x.to(wide).mul(y).sum().to(result_dtype());

@@ -32,6 +32,7 @@ struct AxpyCall {
   [[nodiscard]] Tensor by_pytorch() const;
 };
 
+// Each of the eight overloads below has its own schema, and converts to an AxpyCall.
 template <class Factor>
 struct ScaleArguments {
   const Tensor& x;

@@ -50,7 +50,7 @@ Region region_of(const Tensor& to, const void* from, at::IntArrayRef from_stride
                             span(to.strides()))};
 }
 
-// PyTorch must not hand a pinned block on while the stream still uses it.
+// Keeps PyTorch from reusing a pinned block while the stream still uses it.
 void hold_for_stream(const Tensor& host, c10::cuda::CUDAStream stream) {
   const at::DataPtr& block = host.storage().data_ptr();
   at::getHostAllocator(at::kCUDA)->record_event(block.get(), block.get_context(), stream.unwrap());
@@ -66,7 +66,8 @@ void copy_through_staging(const Tensor& to, const Tensor& from, c10::cuda::CUDAS
   const Tensor staging = at::empty_like(to, to.options().pinned_memory(true));
   const Region packing = region_of(staging, from.const_data_ptr(), from.strides());
   packing.loop.is_flat() ? launch_dma(packing, stream) : launch_kernel(packing, stream);
-  // These own nothing: releasing pinned memory would call CUDA, which a host function must not.
+  // The host function gets views that own no memory. Releasing pinned memory would call CUDA, which
+  // a host function must not do.
   const auto unowned = [](const Tensor& of) {
     const c10::InferenceMode outside(false);
     return at::from_blob(of.mutable_data_ptr(), of.sizes(), of.strides(), of.scalar_type());
@@ -86,12 +87,13 @@ std::string_view choose_engine(const Region& region, const Tensor& to, const Ten
   if (region.loop.is_flat()) return "torch";
   if (to.is_cuda() && from.is_cuda()) return region.loop.divides_into_packs(2) ? "kernel" : "torch";
   const bool is_pinned = (to.is_cpu() ? to : from).is_pinned();
-  // Below these, the kernel is faster than DMA, or PyTorch's threads than the driver's packing.
+  // For shorter rows DMA loses: to our kernel if the memory is pinned, and else to PyTorch's
+  // threads.
   const std::int64_t least_row_bytes = is_pinned || to.is_cpu() ? 64 : 4096;
   if (region.row_bytes() >= least_row_bytes && fits_dma(region)) return "dma";
   if (!is_pinned) return "torch";
-  // Each row is a packet of its own on the way to the host, and the link takes 500 million a
-  // second.
+  // A kernel's writes to the host take a packet for each row, and the link carries 500 million
+  // packets a second. So many tiny rows are better packed first.
   const ElementLoop::Dim& run = region.loop.dims[0];
   const std::int64_t written_bytes = (run.stride.out == 1 ? run.size : 1) * region.element_bytes;
   const bool has_many_tiny_rows =
@@ -100,7 +102,8 @@ std::string_view choose_engine(const Region& region, const Tensor& to, const Ten
   return can_stage && has_many_tiny_rows ? "staging" : "kernel";
 }
 
-// Returns the engine that did it, which tests and benchmarks may force.
+// Returns the engine that made the copy: "torch", "dma", "kernel" or "staging". Tests and
+// benchmarks may force one.
 std::string_view copy_strided(const Tensor& to, const Tensor& from, bool non_blocking,
                               std::optional<std::string_view> forced) {
   check_storage("copy_", "dst", to);

@@ -52,7 +52,7 @@ class KernelArguments {
   void** addresses() { return addresses_.data(); }
   // Of the tensors and textures, if there are any.
   [[nodiscard]] std::optional<at::DeviceIndex> device() const { return device_; }
-  // Lets autograd notice if one of them was saved for a backward pass.
+  // Bumps the written tensors' versions, so that autograd notices if it has saved one of them.
   void mark_tensors_as_written() const;
 
  private:
@@ -68,7 +68,8 @@ class KernelArguments {
   std::optional<at::DeviceIndex> device_;
 };
 
-// An int, or what stands for one without being a tensor. Else a null object.
+// The object as a Python int, if it is one, is a NumPy bool or has __index__. A null object for
+// anything else, and for tensors.
 py::object as_integer(py::handle object);
 
 // For an error: "2.5 (float)".

@@ -30,7 +30,7 @@ void put(void* to, Value value) {
 
 bool has_no_signature(Kind kind) { return kind == Kind::kWord || kind == Kind::kUntyped; }
 
-// Its low bytes are the value, as the GPU is little-endian.
+// A narrower parameter reads the result's low bytes, which come first on a little-endian GPU.
 std::uint64_t read_integer(const KernelParameter& parameter, py::handle object) {
   const py::object integer = as_integer(object);
   if (!integer) refuse<py::type_error>(parameter, "an integer, got ", describe_object(object));
@@ -176,7 +176,7 @@ void KernelArguments::read(const KernelParameter& parameter, py::handle object, 
     if (is_wide && has_no_signature(parameter.kind) && is_tensor_or_none(object)) {
       return put(value, address_of(parameter, object));
     }
-    // A texture's type may be hidden behind another name.
+    // A texture or surface may be declared as an 8-byte integer, or through a typedef.
     if (is_wide && parameter.kind != Kind::kSigned && py::hasattr(object, "_kernel_argument")) {
       return put(value, handle_of(parameter, object));
     }

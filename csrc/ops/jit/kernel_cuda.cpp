@@ -105,8 +105,8 @@ class CheckedKernel {
     }
   }
 
-  // The driver takes memory for a kernel's code, variables and stacks, and launches nothing
-  // without.
+  // The driver needs memory for a kernel's code, variables and stacks, which PyTorch's cache may be
+  // holding. A launch that failed for lack of it has run nothing, so it is safe to repeat.
   void retry_making_room(const std::function<void()>& attempt) const {
     const py::cpp_function from_python([&] {
       try {
@@ -125,7 +125,8 @@ class CheckedKernel {
     throw py::error_already_set();
   }
 
-  // The search takes longer than a launch, so the last answer is kept, beside its question.
+  // The search takes longer than a launch, so the last answer is cached in one atomic word: the
+  // block size in its low 16 bits, and the shared bytes and device that it is for above them.
   unsigned best_block(std::int64_t shared_bytes, cudaStream_t stream) {
     const std::int64_t question = shared_bytes << 8 | c10::cuda::current_device();
     std::int64_t known = best_block_.load(std::memory_order_relaxed);
@@ -238,7 +239,7 @@ PyObject* call(PyObject* self, PyObject* objects, PyObject* keywords) {
 }  // namespace
 
 TORCH_OPS_BINDINGS(module) {
-  // Finding one hashes all its code, so a module's kernels share the answer.
+  // Looking a library up hashes all its code, so Python does it once for all of a module's kernels.
   const py::class_<jit::Library> library_type(module, "KernelLibrary");
   module.def("kernel_library", &jit::Library::of, py::return_value_policy::reference);
   py::class_<CheckedKernel>(

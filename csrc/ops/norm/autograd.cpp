@@ -9,7 +9,7 @@
 namespace torch_ops::ops::norm {
 namespace {
 
-// It only attaches a gradient to a result that is already there.
+// Its forward computes nothing: it is handed the result, and only records the history.
 class RmsNormFunction : public torch::autograd::Function<RmsNormFunction> {
   static constexpr const char* kBackward = "rms_norm's backward";
 

@@ -8,7 +8,7 @@
 namespace torch_ops::ops::sparse {
 namespace {
 
-// It only attaches a gradient to a result that is already there.
+// Its forward computes nothing: it is handed the result, and only records the history.
 class SparseFunction : public torch::autograd::Function<SparseFunction> {
  public:
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& values,
@@ -88,7 +88,7 @@ Tensor product_autograd(const SparseCall& call) {
   return SparseFunction::apply(call.x, call.values, call.y, &call, &result);
 }
 
-// Casting the values at every call would cost more than the product, so the dense side gives way.
+// Casting the matrix at every call would cost more than the product, so x and y take its dtype.
 Tensor product_autocast(const SparseCall& call) {
   const c10::impl::ExcludeDispatchKeyGuard below(c10::autocast_dispatch_keyset);
   const auto cast = [&](const Tensor& dense) {

@@ -59,7 +59,7 @@ struct SparseCall : ProductArguments {
   // Returns the result's shape, or raises unless the arguments, and `out` if there is one, make a
   // valid call on any device.
   at::SymDimVector check(const Tensor* out = nullptr) const;
-  // From op(A) @ x, which it may overwrite, to the unrounded result.
+  // alpha * sums + beta * y, unrounded. `sums` is op(A) @ x, and is overwritten.
   [[nodiscard]] Tensor scaled_and_added(const Tensor& sums) const;
 };
 

@@ -10,7 +10,7 @@
 namespace torch_ops::ops::sparse {
 namespace {
 
-// A task should outlast the waking of a thread.
+// A task should take longer than waking a thread does.
 constexpr std::int64_t kLeastTaskTiles = 8;
 
 Tensor contiguous_as(const Tensor& tensor, at::ScalarType dtype) {
@@ -19,7 +19,8 @@ Tensor contiguous_as(const Tensor& tensor, at::ScalarType dtype) {
                   : tensor.to(dtype).resolve_conj().resolve_neg().contiguous();
 }
 
-// op(A) @ x. Unless `is_final`, it stays in the double precision in which long rows add up.
+// op(A) @ x. Unless `is_final`, the sums stay in double precision, so that alpha and y are applied
+// before any rounding.
 Tensor sums_of(const SparseCall& call, bool is_final) {
   const SparseOperand a = call.operand();
   const Pattern pattern = view_pattern(call.name(), a.pattern, a.shape);
@@ -69,7 +70,7 @@ Tensor sampled_cpu(const SampledCall& call) {
   const sparse::Shape shape = call.shape();
   const auto [rows, columns] =
       decode_pattern(call.pattern, shape.rows, shape.columns, shape.entries);
-  // Few enough entries at a time to gather a row for each.
+  // Each entry gathers a row of both matrices, so this bounds the temporaries.
   const std::int64_t run = ceil_div(1 << 20, std::max<std::int64_t>(call.left.size(1), 1));
   for (std::int64_t first = 0; first < shape.entries; first += run) {
     const auto part = [&](const Tensor& whole) { return whole.slice(0, first, first + run); };

@@ -17,8 +17,9 @@
 namespace torch_ops::ops::sparse {
 namespace {
 
-// A graph's input buffer, or another graph's output, can hold another pattern at the next replay.
-// A CsrMatrix's own pattern owns its memory, and PyTorch has never written to it.
+// Whether the tensor may hold a different pattern when a captured graph is replayed, as a graph's
+// input buffer or another graph's output may. A CsrMatrix's own pattern cannot: it owns its memory,
+// and PyTorch has never written to it.
 bool may_be_refilled(const Tensor& pattern) {
   return !pattern.storage().resizable() || pattern.is_inference() || pattern._version() != 0;
 }
@@ -61,7 +62,7 @@ class CusparseMatrix {
   }
 
   [[nodiscard]] bool is_orphan() const { return owner_.expired(); }
-  // cuSPARSE does not promise to get those right.
+  // Whether a row names a column twice. cuSPARSE does not promise to get such a matrix right.
   [[nodiscard]] bool repeats_columns() const { return repeats_columns_; }
 
   void launch(const sparse::Product& product) {
@@ -159,7 +160,7 @@ bool try_cusparse(const SparseCall& call, sparse::Product product, const Tensor&
   const auto matrix = a.shape.entries > 0 ? cache().get(a) : nullptr;
   if (!matrix || matrix->repeats_columns()) return false;
 
-  // It conjugates only along with a transposition, but conj(A) x = conj(A conj(x)).
+  // cuSPARSE conjugates only along with a transposition, but conj(A) x = conj(A conj(x)).
   const Tensor x = aligned_and_contiguous(product.conjugate ? call.x.conj_physical() : call.x);
   const at::ScalarType wide = at::toOpMathType(out.scalar_type());
   const bool is_direct =

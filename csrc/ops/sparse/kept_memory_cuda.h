@@ -12,9 +12,9 @@
 
 namespace torch_ops::ops::sparse {
 
-// A vector for the current stream; not inside a capture. While torch.compile warms a graph up, all
-// that this thread allocates goes to the graph's pool, where only its results may outlive the run.
-// So another thread allocates it.
+// Allocates a long-lived vector for the current stream, which must not be capturing. Another thread
+// does so, because while torch.compile warms a graph up, all that this thread allocates goes to the
+// graph's pool, where only the graph's results may outlive the run.
 inline at::Tensor empty_to_keep(std::int64_t size, at::TensorOptions options) {
   const auto allocate = [&, stream = c10::cuda::getCurrentCUDAStream()] {
     const c10::cuda::CUDAStreamGuard on_stream(stream);
@@ -26,7 +26,7 @@ inline at::Tensor empty_to_keep(std::int64_t size, at::TensorOptions options) {
 // Tells whether any of the graphs that were added, or an executable made from one, still exists.
 class CapturedGraphs {
  public:
-  // The one that the current stream is capturing.
+  // Adds the graph that the current stream is capturing.
   void add_captured_graph() {
     cudaStreamCaptureStatus status{};
     cudaGraph_t graph = nullptr;

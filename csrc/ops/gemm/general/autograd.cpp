@@ -16,8 +16,9 @@ Tensor merged_with_next(const Tensor& tensor, std::int64_t dim) {
   return tensor.reshape_symint(shape);
 }
 
-// alpha * left @ right, as the gradient of an operand of this shape. A batch dimension along which
-// that was broadcast joins K, so that the sum over it is neither rounded nor ever in memory.
+// alpha * left @ right, as the gradient of an operand of this shape. If that operand was broadcast
+// along a batch dimension, the gradient has to be summed over it. Such a dimension is merged into
+// K, so that the terms of that sum are never rounded or stored.
 Tensor gradient_product(Tensor left, Tensor right, const at::Scalar& alpha,
                         c10::SymIntArrayRef shape) {
   const auto is_one = [](c10::SymIntArrayRef sizes, std::int64_t dim) {

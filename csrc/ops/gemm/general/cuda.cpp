@@ -58,7 +58,7 @@ Tensor readable(const Tensor& batch) {
   return batch.stride(0) == 0 ? batch[0].contiguous().expand_as(batch) : batch.contiguous();
 }
 
-// Of a call whose operands are all [batch, rows, columns], and whose c lies as `out` does.
+// The operands must all be [batch, rows, columns], and c must have the strides of `out`.
 GemmProblem describe(const GemmCall& call, const Tensor& out) {
   GemmProblem problem;
   LinearProblem& product = problem.product;
@@ -79,7 +79,7 @@ GemmProblem describe(const GemmCall& call, const Tensor& out) {
   return problem;
 }
 
-// `addend` is first copied to where the call has its c, unless it is that already.
+// `addend` is the user's c. If call.c is another tensor, it first gets a copy of those values.
 void launch(const GemmCall& call, const Tensor& out, const std::optional<Tensor>& addend = {}) {
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
   const auto launcher = prepare_gemm(describe(call, out), stream);
@@ -117,7 +117,7 @@ void round_into(const Tensor& out, const Tensor& sums) {
                            round_up(rows.n, 8), c10::cuda::getCurrentCUDAStream());
 }
 
-// With further columns, which hold anything. cuBLASLt's 16-bit kernels for an odd N are slow.
+// A copy of b, padded with uninitialised columns. cuBLASLt's 16-bit kernels for an odd N are slow.
 Tensor widened(const Tensor& b, std::int64_t columns) {
   const Tensor copy = b.stride(2) == 1 ? b.new_empty({b.size(0), b.size(1), columns})
                                        : b.new_empty({b.size(0), columns, b.size(1)}).mT();
@@ -125,13 +125,14 @@ Tensor widened(const Tensor& b, std::int64_t columns) {
   return copy;
 }
 
-// By way of unrounded sums, where cuBLASLt would round twice or has nothing to multiply.
+// Stores unrounded sums and finishes them in a second pass. It is for calls on which cuBLASLt would
+// round twice, or that have nothing to multiply.
 void multiply_staged(const GemmCall& call, const Tensor& out) {
   const auto options = out.options().dtype(at::toOpMathType(out.scalar_type()));
   const Tensor padded = at::empty({out.size(0), out.size(1), round_up(out.size(2), 8)}, options);
   const Tensor sums = padded.narrow(2, 0, out.size(2));
   const std::int64_t k = call.a.size(2);
-  // The copy is then at most a quarter of the sums.
+  // With 2K <= M, the padded copy of b takes at most a quarter of the sums' memory.
   const bool widens =
       out.element_size() == 2 && padded.size(2) > out.size(2) && k % 8 == 0 && 2 * k <= out.size(1);
   if (call.reads_product() && k > 0) {
@@ -148,7 +149,7 @@ void multiply_staged(const GemmCall& call, const Tensor& out) {
 void multiply_in_one_call(const GemmCall& call, const Tensor& out) {
   const Tensor a = readable(call.a);
   const Tensor b = readable(call.b.mT()).mT();
-  // A c that lies otherwise moves into `out`, which also broadcasts it.
+  // A c whose strides are not those of `out` is copied into `out` first, which also broadcasts it.
   const bool moves_c = call.reads_c() && call.c->strides() != out.strides();
   const GemmCall direct{a, b, moves_c ? out : call.c, call.alpha, call.beta};
   if (call.reads_product() && can_run_gemm(describe(direct, out)))

@@ -34,7 +34,7 @@ Tensor group_sums(const Tensor& rows, const Tensor& offsets) {
   return dispatch(OuterCall{rows, ones, offsets}).select(2, 0);
 }
 
-// Raises if one has lost its storage since the forward pass.
+// The saved tensors, which `names` lists in order. Raises if one's storage has been freed since.
 variable_list saved_tensors(AutogradContext* context, const char* op,
                             std::initializer_list<const char*> names) {
   variable_list saved = context->get_saved_variables();

@@ -39,8 +39,8 @@ Tensor outer_cuda(const OuterCall& call) {
   const Tensor left = aligned_and_contiguous(call.left);
   const Tensor right = aligned_and_contiguous(call.right);
   const std::int64_t groups = call.offsets.size(0);
-  // Elsewhere PyTorch's grouped product reads the offsets on the host. It also refuses the strides
-  // that a contiguous tensor of one row may have.
+  // Except for bfloat16 on Hopper, PyTorch's grouped product reads the offsets on the host. It also
+  // refuses the strides that a contiguous tensor of one row may have.
   const bool suits_pytorch =
       left.scalar_type() == at::kBFloat16 && describe_device(stream).compute_capability == 90 &&
       left.size(0) > 1 && std::min({groups, left.numel(), right.numel()}) > 0 && groups < 1024 &&

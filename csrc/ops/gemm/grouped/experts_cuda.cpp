@@ -23,7 +23,7 @@ class FusedExperts {
     gate_up_.add_gate(call);
   }
 
-  // Why the layer has to go by parts, or null.
+  // Why the layer has to fall back on experts_by_parts, or null.
   [[nodiscard]] const char* obstacle() const {
     const char* why = gate_up_.why_portable();
     return why != nullptr ? why : down_.why_portable();
@@ -43,7 +43,8 @@ class FusedExperts {
   }
 
   Tensor run() {
-    // Every copy is made first, since the later kernels count on what precedes them.
+    // Make every copy before the first launch. Each kernel of the chain starts early, and relies on
+    // which kernel precedes it in the stream.
     const at::ScalarType dtype = call_.x.scalar_type();
     const Tensor x = with_aligned_rows(call_.x);
     const Tensor indices = call_.indices.contiguous();
@@ -91,7 +92,7 @@ class FusedExperts {
   }
 
  private:
-  // Where each array starts.
+  // Each array's offset in bytes, and their total size.
   struct Workspace {
     std::size_t hidden, results, pair_rows, row_tokens, offsets, bytes;
   };
@@ -109,7 +110,7 @@ class FusedExperts {
             end};
   }
 
-  // It has no gate if the layer goes by parts.
+  // gate_up's product as it would run: experts_by_parts does not fuse the gate into it.
   [[nodiscard]] Product first_product() const {
     if (obstacle() == nullptr) return gate_up_;
     return {options(call_.gate_up_plan()), call_.gate_up_stack(), call_.gate_up_bias};

@@ -31,7 +31,7 @@ class Gate {
     static Options of(const ExpertsCall& call);
   };
 
-  // On the CPU, only a gate that cannot be differentiated is batch-invariant.
+  // `is_differentiable` picks PyTorch's activations, which on the CPU are not batch-invariant.
   Gate(const Options& options, const Tensor& sums, bool is_differentiable);
 
   [[nodiscard]] Tensor result() const { return activated_ * factor_; }

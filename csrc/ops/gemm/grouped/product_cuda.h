@@ -13,12 +13,13 @@
 
 namespace torch_ops::ops::grouped {
 
-// Of a contiguous tensor.
+// The tensor must be contiguous.
 inline IndexVector index_vector(const Tensor& indices) {
   return {indices.const_data_ptr(), indices.scalar_type() == at::kLong};
 }
 
-// With rows on 16-byte boundaries, if its width allows that.
+// The matrix, or a copy of it, with contiguous rows that start on 16-byte boundaries if its width
+// allows that.
 inline Tensor with_aligned_rows(const Tensor& matrix) {
   const std::optional<MatrixLayout> layout = matrix_layout(matrix, Transposed::kRefused);
   const bool will_do = layout && (layout->has_aligned_rows() || matrix.size(1) % 8 != 0);
@@ -65,7 +66,7 @@ class Product {
     stack_.gate_limit = call.is_clamped() ? static_cast<float>(call.limit) : 0;
   }
 
-  // Without this, x is contiguous.
+  // Takes x's layout. Unless this is called, x is taken to be contiguous.
   void read(const Tensor& aligned_x) {
     layer_.x = matrix_layout(aligned_x, Transposed::kRefused).value();
   }
@@ -111,7 +112,7 @@ class Product {
   }
 
  private:
-  // Raises if the caller has asked for another plan.
+  // why_portable(), but it raises if the caller forced a plan that then cannot run.
   [[nodiscard]] const char* why_portable_as_planned() const {
     const char* why = why_portable();
     if (why != nullptr && options_.plan) {

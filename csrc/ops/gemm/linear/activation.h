@@ -9,7 +9,7 @@ namespace torch_ops::ops::linear {
 
 using at::Tensor;
 
-// These two can be differentiated.
+// activation(input), and grad * activation'(input). Both can be differentiated.
 Tensor activated(Activation activation, const Tensor& input);
 Tensor through_activation(Activation activation, const Tensor& grad, const Tensor& input);
 

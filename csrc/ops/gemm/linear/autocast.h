@@ -7,7 +7,7 @@
 namespace torch_ops::ops::linear {
 
 // The result has the dtype of F.linear(x, weight, bias) + residual, so that a model's fp32 residual
-// stream stays one.
+// stream stays in fp32.
 template <class Next>
 auto with_autocast(const LinearCall& call, c10::DeviceType device, Next next) {
   const at::ScalarType low = at::autocast::get_autocast_dtype(device);

@@ -13,7 +13,8 @@
 namespace torch_ops::ops::linear {
 namespace {
 
-// The product sums over K, and its derivatives over M and N.
+// Whether PyTorch's product could meet the fault in cublaslt_split_k.h. It sums over K, and its
+// derivatives over M and N.
 bool pytorch_may_drop_terms(const LinearCall& call) {
   if (!call.x.is_cuda()) return false;
   const std::array lengths{as_matrix(call.x).sym_size(0), call.weight.sym_size(0),
@@ -48,8 +49,8 @@ class DenseWeight {
     return linear::summed_input_gradient({gate_grad, up_grad}, {gate.weight_, up.weight_});
   }
 
-  // The wide product forgoes the tensor cores. It is for an epilogue, so that the result is rounded
-  // once, and for lengths at which the 16-bit one cannot be trusted.
+  // A float32 product forgoes the tensor cores, so it is used only where needed: before an
+  // epilogue, so that the result is rounded once, and where the 16-bit one may drop terms.
   static Tensor by_pytorch(const LinearCall& layer, bool is_factor) {
     const at::ScalarType dtype = layer.result_dtype();
     const bool widens =

@@ -40,17 +40,17 @@ inline Tensor slope_in(Results results, std::size_t layer) {
   return layer + 1 < results->size() ? results->at(layer + 1) : Tensor();
 }
 
-// A slope has no history, so a second derivative needs the sums.
+// A saved slope has no autograd history. So under create_graph the sums are computed again instead.
 inline bool can_use(const Tensor& slope) { return slope.defined() && !at::GradMode::is_enabled(); }
 
-// These functions compute nothing in their forward. So each of linear_multi's results can have a
-// graph of its own, as if it came from a separate layer.
+// These Functions' forwards compute nothing, but are handed the result. So each of linear_multi's
+// results can have a graph of its own, as if it came from a separate layer.
 template <class Weight>
 class LinearGradients : public torch::autograd::Function<typename Weight::LinearFunction> {
   static constexpr int kArguments = 6;
 
  public:
-  // apply() finds the tensors among its own arguments, so they come beside the call.
+  // apply() tracks only the tensors among its own arguments, so they are passed beside the call.
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& weight,
                         const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
                         const OneLayer auto* call, Results results) {
@@ -149,6 +149,7 @@ class GatedGradients : public torch::autograd::Function<typename Weight::GatedFu
   }
 };
 
+// needs_pytorchs_operators, but it also checks the call and refuses what those cannot honour.
 template <class Call>
 bool is_left_to_pytorch(const Call& call) {
   if (!needs_pytorchs_operators(call)) return false;

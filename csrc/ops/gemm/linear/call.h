@@ -144,7 +144,7 @@ struct SlopesCall {
   void check() const;
 };
 
-// The packed operators' calls have the same members, and so share much of the code in this folder.
+// These also match the packed operators' calls, which so share much of the code in this folder.
 template <class Call>
 concept OneLayer = requires(Call call) { call.weight; };
 template <class Call>

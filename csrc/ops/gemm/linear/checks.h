@@ -21,7 +21,7 @@ class LinearChecks : public ArgumentChecks {
   void activation(std::optional<std::string_view> activation) const;
   void plan(std::optional<std::string_view> plan) const;
 
-  // All that follows a single layer's product.
+  // Checks what follows a single layer's product: out_dtype, bias, residual, out and activation.
   template <class Layer>
   void epilogue(const Layer& layer, const c10::SymInt& features, const Tensor* out) const {
     const at::ScalarType dtype = layer.result_dtype();

@@ -9,7 +9,9 @@
 namespace torch_ops::ops::linear {
 namespace {
 
-// Layers whose K has different segments share only a kernel that would have to copy such a weight.
+// Under batch invariance, layers may cut K into different segments. The only kernel that such
+// layers can share reads row-major weights, so any other weight gets its own launch instead of a
+// copy.
 bool needs_own_launch(const MultiCall& call, const Tensor& first, const Tensor& weight) {
   const auto segments = [](const Tensor& each) {
     return sm90::invariant_segments(each.size(0), each.size(1));
@@ -17,7 +19,7 @@ bool needs_own_launch(const MultiCall& call, const Tensor& first, const Tensor& 
   return call.batch_invariant && weight.stride(1) != 1 && segments(weight) != segments(first);
 }
 
-// As many layers as fit, from `next` on, which moves past them.
+// Adds as many layers as fit one launch, starting at `next`, and advances `next` past them.
 void add_siblings(Launch& launch, const MultiCall& call, std::size_t& next, const Tensor* outs) {
   for (const std::size_t first = next;
        next < call.weights.size() && launch.layer_count() < kMaxLayers; ++next) {
@@ -44,8 +46,9 @@ Tensor linear_cuda(const LinearCall& call) {
   return filled(call, empty_cuda_result(call));
 }
 
-// The two sums would leave cuBLASLt too little of the workspace, or go in panels. A wide dtype
-// loses nothing if the gate is stored before it is multiplied.
+// On cuBLASLt a gated layer stages both sums in the workspace. Large ones leave cuBLASLt too little
+// of it, or have to go in panels. In float32 or float64, two plain layers and a multiplication are
+// as accurate.
 bool is_faster_separately(const Launch& gated, const Tensor& out) {
   constexpr std::size_t kMostStagedBytes = 4 << 20;
   return out.element_size() > 2 && out.nbytes() > kMostStagedBytes &&

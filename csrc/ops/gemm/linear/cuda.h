@@ -11,7 +11,7 @@ namespace torch_ops::ops::linear {
 
 void linear_out_cuda(const LinearCall& call, const Tensor& out);
 
-// The sum of each grad @ weight in one launch, or nothing if the Hopper kernel does not take them.
+// The sum of each grad @ weight in one launch. Undefined if the Hopper kernel does not take them.
 Tensor try_summed_cuda(at::TensorList grads, at::TensorList weights);
 
 // A MultiCall is answered for its first launch.

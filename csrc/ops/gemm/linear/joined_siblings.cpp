@@ -5,7 +5,8 @@
 //                                            +--> Join --> the sum of grad @ weight
 //   grad 1 --> Sibling --(grad 1, weight 1)--+
 //
-// They travel as the gradients of stand-ins. So the Join saves nothing, and can run again.
+// The factors travel as the gradients of the Join's outputs, which are stand-ins. So the Join saves
+// no tensors, and can run again when another sibling is differentiated later.
 #include "ops/gemm/linear/joined_siblings.h"
 
 #include "ops/gemm/linear/autograd.h"
@@ -62,7 +63,8 @@ struct Sibling : torch::autograd::Function<Sibling> {
     const variable_list saved = context->get_saved_variables();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const Tensor& grad = result[0] = readable_gradient(kBackward, grads[0]);
-    // The Join reads it only after its own gradient has arrived, and hooks may have come since.
+    // The Join reads the weight after the weight's gradient has arrived. A hook that was registered
+    // since the forward pass may have changed it by then.
     result[1] = may_change_with_its_gradient(saved[1]) ? saved[1].clone() : saved[1];
     if (context->needs_input_grad(2)) result[2] = weight_gradient(grad, saved[0]);
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(3)) {

@@ -18,7 +18,7 @@ namespace torch_ops::ops::linear {
 // One launch as the kernel library takes it. An input whose strides it cannot take is copied.
 class Launch {
  public:
-  // Takes what the layers share.
+  // Takes what all layers share: x and the call's options. add() then adds each layer.
   template <class Call>
   explicit Launch(const Call& call, const char* op = Call::kName)
       : op_(op),
@@ -75,7 +75,7 @@ class Launch {
     is_summed_ = true;
   }
 
-  // One for each layer that has been added, contiguous.
+  // Takes a contiguous tensor for each layer that has been added.
   void keep_slopes(at::TensorList slopes) {
     for (std::size_t i = 0; i < layers_.size(); ++i) {
       layers_[i].keeps_slope = true;
@@ -131,8 +131,9 @@ class Launch {
     return layers_.size() == 1 ? layers_.front() : LinearGroup::siblings(layers_);
   }
 
+  // Returns the tensor's address and sets `layout`, after a copy if the library cannot read it.
   const void* lower(const Tensor& tensor, Transposed transposed, MatrixLayout& layout) {
-    // The dispatcher resolves such lazy tensors, except in a list of optional ones.
+    // Lazy negations and zeros are resolved before they get here, except in a Tensor?[] argument.
     const bool is_lazy = tensor.is_neg() || tensor._is_zerotensor();
     if (const auto as_it_is = matrix_layout(tensor, transposed); as_it_is && !is_lazy) {
       layout = *as_it_is;

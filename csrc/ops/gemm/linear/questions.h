@@ -21,7 +21,7 @@ inline constexpr bool kWithCuda = true;
 inline constexpr bool kWithCuda = false;
 #endif
 
-// Asks a question about the call that would reach the device's implementation.
+// Casts and checks the call as running it would, and returns on_cuda(call) or on_cpu(call).
 template <class Call, class OnCuda, class OnCpu>
 auto ask(const Call& call, [[maybe_unused]] OnCuda on_cuda, OnCpu on_cpu) {
   TORCH_CHECK(call.x.is_cpu() || (kWithCuda && call.x.is_cuda()), Call::kName,

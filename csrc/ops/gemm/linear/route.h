@@ -1,4 +1,5 @@
-// What runs a kind of layer. Reports and both fusers ask here, before the batch's size is known.
+// Which back end would run a kind of layer, whatever the batch's size. nn's report, eager fusion
+// and the Inductor pass all ask here.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -9,7 +10,8 @@
 
 namespace torch_ops::ops::linear {
 
-// kHopper hands some plain products to cuBLASLt, at sizes where that is faster. kNone raises.
+// kHopper still hands some plain products to cuBLASLt, at sizes where that is faster. kNone means
+// that the call would raise.
 enum class Backend : std::uint8_t { kNone, kMeta, kCpu, kCublasLt, kHopper };
 
 struct LinearRoute {

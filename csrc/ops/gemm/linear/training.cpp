@@ -21,14 +21,16 @@ namespace {
 
 using Modes = c10::impl::TorchDispatchModeTLS;
 
-// Up to there a product only reads its weight, which the kernels for decoding do best.
+// With fewer rows, a product's time goes into reading its weight, which the decoding kernels do
+// best.
 bool has_training_rows(const Tensor& x) {
   constexpr std::int64_t kMostDecodeRows = 128;
   return is_plain(x) && x.dim() > 1 && x.numel() > kMostDecodeRows * x.size(-1);
 }
 
-// A tracer should see the public operators. A checkpoint's two passes must save the same tensors,
-// and a selective one would keep the slopes with the product.
+// The shortcuts are off while tracing, so that the graph has the public operators, and inside a
+// checkpoint: both its passes must save the same tensors, and a selective one would keep the slopes
+// along with the product.
 bool is_recorded_or_replayed() {
   return Modes::get_mode(c10::impl::TorchDispatchModeKey::PROXY) || saves_before_computing();
 }
@@ -73,7 +75,7 @@ Tensor gradient_matmul(const Tensor& left, const Tensor& right) {
 
 Tensor summed_input_gradient(at::TensorList grads, at::TensorList weights) {
 #ifdef TORCH_OPS_WITH_CUDA
-  // That launch is no operator, so nothing may be watching.
+  // The summed launch bypasses the dispatcher, so autograd and dispatch modes must be off.
   if (grads.size() > 1 && grads.size() <= kMaxLayers && grads[0].is_cuda() &&
       !at::GradMode::is_enabled() && Modes::stack_len() == 0 &&
       std::ranges::all_of(grads, has_training_rows) && std::ranges::all_of(weights, is_plain)) {

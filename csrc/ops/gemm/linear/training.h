@@ -5,14 +5,15 @@
 
 namespace torch_ops::ops::linear {
 
-// Tracers, DTensor and vmap have rules for the public operators only, so their tensors are not.
+// False for the tensors of tracers, DTensor and vmap, which have rules for the public operators
+// only.
 bool is_plain(const Tensor& tensor);
 
 // Whether a forward pass in this thread and with such operands should keep its slopes. If not, the
 // backward pass computes the sums again.
 bool keeps_slopes(const Tensor& x, const Tensor& weight, bool batch_invariant);
 
-// Whether a hook could step or free it as soon as its gradient arrives.
+// Whether a hook could update or free the weight as soon as its gradient arrives.
 bool may_change_with_its_gradient(const Tensor& weight);
 
 // Whether x's gradient should come from one node for all the siblings.

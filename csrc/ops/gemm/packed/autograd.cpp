@@ -1,5 +1,5 @@
-// Gradients of the packed operators. Bytes never need one, and no pass unpacks a whole weight, but
-// for those that PyTorch's own operators have to take.
+// Gradients of the packed operators. A packed weight gets none. Only forward mode and torch.func,
+// which run on PyTorch's own operators, unpack a whole weight.
 #include "ops/gemm/linear/autograd.h"
 
 #include <ATen/OpMathType.h>

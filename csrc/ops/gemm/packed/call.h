@@ -29,7 +29,7 @@ struct PackedCall {
   std::optional<std::string_view> plan;
   bool quantize_x;
 
-  // Not a valid call, but it answers all that does not depend on the weight's shape.
+  // For reusing LinearCall's helpers that ignore the weight's shape. It cannot be run.
   [[nodiscard]] LinearCall without_format() const {
     return {x, weight, bias, activation, residual, out_dtype, batch_invariant, plan};
   }

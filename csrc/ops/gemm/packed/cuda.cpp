@@ -16,7 +16,7 @@
 namespace torch_ops::ops::linear {
 namespace {
 
-// What keeps a layer from the Hopper kernel, but is no part of a LinearProblem.
+// An obstacle to the Hopper kernel that sm90::obstacle cannot see in a LinearProblem, or null.
 const char* call_obstacle(const PackedCall& call) {
   return !call.quantize_x && is_too_wide(call.format, call.x.scalar_type()) ? kTooWideReason
                                                                             : nullptr;
@@ -37,7 +37,7 @@ bool can_share_launch(const PackedCall& first, const PackedCall& other) {
          call_obstacle(first) == nullptr && call_obstacle(other) == nullptr;
 }
 
-// Whether the Hopper kernel got the layers that add(launch) adds.
+// Lets add(launch) fill a launch, and hands that to the visitor if the Hopper kernel can run it.
 bool try_launch(const auto& call, auto& visitor, auto add) {
   if (call.plan == kUnpackPlan) return false;
   Launch launch(call);
@@ -106,12 +106,13 @@ void route(const PackedMultiCall& call, const Tensor* outs, auto& visitor) {
   }
 }
 
-// One of a gated layer's two, for these rows of x and with an unrounded result.
+// The gate or up layer alone, for these rows of x and with an unrounded result.
 PackedCall with_float32_sums(const PackedCall& layer, const Tensor& x) {
   return {x,         layer.weight, layer.format,          kNoTensor,  layer.activation,
           kNoTensor, at::kFloat,   layer.batch_invariant, layer.plan, layer.quantize_x};
 }
 
+// The visitor that computes the result.
 struct Runner {
   static void launch(const Launch& launch) { launch.run(); }
 
@@ -136,7 +137,7 @@ struct Runner {
   static Tensor launched(const PackedCall& call) { return filled(call, empty_cuda_result(call)); }
 };
 
-// Keeps the answers for a call's first part.
+// The visitor for `tuning`. It runs nothing, and keeps the answers for a call's first part.
 struct Answers {
   bool wants_plan_names;
   std::optional<LinearExplanation> explanation = {};

@@ -20,7 +20,7 @@ void check_format_count(const char* op, at::IntArrayRef formats, std::size_t cou
 void check_packed_weight(const char* op, ArgumentName name, const Tensor& weight,
                          at::IntArrayRef format, bool is_stack = false);
 
-// Of formats that lie end to end. It and those below take what has been checked.
+// One of several formats that lie end to end. This and the functions below check nothing.
 inline at::IntArrayRef format_at(at::IntArrayRef formats, std::size_t index) {
   return {formats.data() + index * kFormatInts, kFormatInts};
 }

@@ -23,7 +23,7 @@ at::Tensor largest_magnitudes(const at::Tensor& rows) {
 ScaledRows as_float8(const at::Tensor& rows) {
   constexpr double kLargestFloat8 = 448;
   at::Tensor scales = largest_magnitudes(rows);
-  // Given a number, a GPU would multiply by its rounded reciprocal.
+  // Divide by a tensor. Given a number, PyTorch on a GPU multiplies by its rounded reciprocal.
   scales = scales.div(at::full_like(scales, kLargestFloat8)).clamp_min(0x1p-126);
   return {rows.mul_(scales.reciprocal()).to(at::kFloat8_e4m3fn), scales};
 }

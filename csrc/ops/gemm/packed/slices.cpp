@@ -40,7 +40,8 @@ std::int64_t unpacked_bytes(std::int64_t length, at::ScalarType dtype) {
   return round_up(length, packed::kChunkColumns) * bytes_of(dtype);
 }
 
-// Three loops, one inside the other, each of which holds a temporary tensor.
+// The steps of multiply_factors' three nested loops, each of which holds a temporary tensor, and
+// the bytes of those three together.
 struct Slicing {
   std::int64_t batch_tokens;  // Of x, in the slices' dtype. All of them, if x needs no conversion.
   std::int64_t slice_rows;    // Of each weight.
@@ -181,9 +182,9 @@ LinearExplanation explain_slices(const PackedGatedCall& call, std::string_view w
   return explain_factors(std::array{call.gate(), call.up()}, slice_dtype(call), why);
 }
 
-// Here a slice is some of the weight's columns, so that each sum is made in one go. The rows'
-// factors lie along that sum. bfloat16 has the range to leave them in the weight, and for float16
-// they move into the gradient.
+// This product sums over the weight's rows, so a slice is some of its columns, and no sum is split.
+// The rows' factors differ within a sum, and so cannot be applied after it. bfloat16 has the range
+// to leave them in the weight. For float16 the gradient is multiplied by them instead.
 Tensor transposed_product(const TransposedCall& call) {
   call.check();
   Tensor out = call.empty_result();

@@ -13,10 +13,11 @@
 
 namespace torch_ops::ops::linear {
 
-// Below the 32 MB that the operators promise, by what the allocator may add.
+// The operators promise at most 32 MB of temporaries. This leaves room for the allocator's
+// rounding.
 inline constexpr std::int64_t kTemporaryBytes = 28'000'000;
 
-// x's dtype, or float32 if 16 bits cannot hold the weights of a row, or x quantized in blocks.
+// x's dtype, or float32 where 16 bits would not hold a row's weights, or an x quantized in blocks.
 at::ScalarType slice_dtype(const PackedCall& call);
 at::ScalarType slice_dtype(const PackedGatedCall& call);
 
@@ -37,7 +38,8 @@ void for_each_piece(std::int64_t extent, std::int64_t piece, auto visit) {
   }
 }
 
-// How many of `extent` things fit in the bytes: at least 1, and if possible whole tiles.
+// How many of `extent` items fit in `bytes`: all, or else a multiple of 128 or 8 if possible, and
+// at least 1.
 std::int64_t piece_within(std::int64_t bytes, std::int64_t bytes_each, std::int64_t extent);
 
 inline Tensor part_of(const Tensor& tensor, std::int64_t dim, packed::Range range) {
