@@ -388,6 +388,12 @@ def test_other_layouts_are_refused(device, op, kind):
                     assert_refused(op, arguments, name, message)
 
 
+def test_an_error_keeps_a_name_that_only_contains_out():
+    matrix, offsets = torch.ones(MATRIX), torch.tensor([SIDE])
+    with pytest.raises(RuntimeError, match=r"^_grouped_outer_product: expected a dense tensor"):
+        torch.ops.torch_ops._grouped_outer_product(matrix.to_sparse(), matrix, offsets)
+
+
 @pytest.mark.parametrize("kind", ["a jagged one", "a nested one", "one with layout Sparse"])
 def test_a_matrix_refuses_other_layouts(kind):
     other = LAYOUTS[kind](torch.ones(SIDE))

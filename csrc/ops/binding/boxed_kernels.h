@@ -22,7 +22,8 @@ inline bool is_written(const c10::Argument& argument) {
 inline std::string_view python_name(const c10::OperatorHandle& op) {
   const std::string_view qualified = op.schema().name();
   const std::string_view name = qualified.substr(qualified.rfind(':') + 1);
-  return name.substr(0, name.rfind("_out"));
+  constexpr std::string_view kSuffix = "_out";
+  return name.ends_with(kSuffix) ? name.substr(0, name.size() - kSuffix.size()) : name;
 }
 
 template <auto kFunction>
