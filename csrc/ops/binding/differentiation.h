@@ -78,6 +78,17 @@ bool needs_pytorchs_operators(const Call& call) {
          call.any_input(has_tangent);
 }
 
+// The same for a product. It also checks the call, and refuses what PyTorch cannot honour.
+template <class Call>
+bool is_left_to_pytorch(const Call& call) {
+  if (!needs_pytorchs_operators(call)) return false;
+  call.check();
+  TORCH_CHECK(!call.batch_invariant && !call.plan, Call::kName,
+              ": forward-mode and torch.func derivatives run on PyTorch's kernels, so they take "
+              "neither batch_invariant=True nor a plan");
+  return true;
+}
+
 // As in PyTorch, the out= forms have no derivative.
 template <class Call>
 void dispatch_out_undifferentiated(const Call& call, const at::Tensor& out) {

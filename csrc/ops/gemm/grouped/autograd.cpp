@@ -236,20 +236,15 @@ Tensor grouped_by_pytorch(const GroupedCall& call) {
 
 Tensor grouped_autograd(const GroupedCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
-  if (!needs_pytorchs_operators(call))
-    return GroupedFunction::apply(call.x, call.weights, call.bias, &call);
-  call.check();
-  return grouped_by_pytorch(call);
+  if (is_left_to_pytorch(call)) return grouped_by_pytorch(call);
+  return GroupedFunction::apply(call.x, call.weights, call.bias, &call);
 }
 
 Tensor experts_autograd(const ExpertsCall& call) {
   if (!call.any_input(is_differentiated)) return dispatch_below_autograd(call);
-  if (!needs_pytorchs_operators(call)) {
-    return ExpertsFunction::apply(call.x, call.gate_up, call.down, call.routing_weights,
-                                  call.gate_up_bias, call.down_bias, call.residual, &call);
-  }
-  call.check();
-  return experts_by_parts(call, /*is_differentiable=*/true);
+  if (is_left_to_pytorch(call)) return experts_by_parts(call, /*is_differentiable=*/true);
+  return ExpertsFunction::apply(call.x, call.gate_up, call.down, call.routing_weights,
+                                call.gate_up_bias, call.down_bias, call.residual, &call);
 }
 
 Tensor transposed_autograd(const TransposedCall& call) {

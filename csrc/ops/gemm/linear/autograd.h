@@ -149,17 +149,6 @@ class GatedGradients : public torch::autograd::Function<typename Weight::GatedFu
   }
 };
 
-// needs_pytorchs_operators, but it also checks the call and refuses what those cannot honour.
-template <class Call>
-bool is_left_to_pytorch(const Call& call) {
-  if (!needs_pytorchs_operators(call)) return false;
-  call.check();
-  TORCH_CHECK(!call.batch_invariant && !call.plan, Call::kName,
-              ": forward-mode and torch.func derivatives run on PyTorch's kernels, so they take "
-              "neither batch_invariant=True nor a plan");
-  return true;
-}
-
 template <OneLayer Call>
 Tensor stand_in_for(const Call& call) {
   return stand_in_result(call, call.result_shape(), call.x.options().dtype(call.result_dtype()));
