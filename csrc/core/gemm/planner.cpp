@@ -5,87 +5,13 @@
 
 #include "torch_ops/core/error.h"
 #include "torch_ops/core/gemm/cublaslt_float8.h"
-#include "torch_ops/core/gemm/sm90/cost_model.h"
 #include "torch_ops/core/gemm/sm90/float32_plans.h"
 #include "torch_ops/core/gemm/sm90/grouped_plans.h"
 #include "torch_ops/core/gemm/sm90/launch_shape.h"
+#include "torch_ops/core/gemm/sm90/linear_plans.h"
 
 namespace torch_ops {
 namespace {
-
-constexpr int kMaxTileSide = 256;
-constexpr int kMostDecodeTokens = 128;
-
-constexpr ClusterShape kClusterShapes[] = {
-    {1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {1, 1, 2}, {2, 1, 2}, {1, 2, 2}, {1, 1, 3},
-    {1, 1, 4}, {2, 1, 4}, {1, 2, 3}, {1, 2, 4}, {1, 1, 5}, {1, 1, 6}, {1, 1, 8},
-};
-
-// The smallest side that covers `extent` in `tiles` tiles.
-int even_side(std::int64_t extent, std::int64_t tiles, int unit) {
-  return static_cast<int>(round_up(ceil_div(extent, tiles), unit));
-}
-
-// For each number of MMA tiles, visits two numbers of features: that of the whole MMA tiles, and
-// the least one that needs no more waves.
-template <class Visit>
-void for_each_feature_count(const LinearGroup& group, ClusterShape cluster,
-                            std::int64_t token_steps, int resident_clusters, Visit visit) {
-  const std::int64_t largest_n = group.largest_n();
-  const int unit = sm90::tile_unit(group).features;
-  for (int features = sm90::kMmaFeatures; features <= kMaxTileSide;
-       features += sm90::kMmaFeatures) {
-    if (features - sm90::kMmaFeatures >= largest_n) return;
-    const std::int64_t cluster_tiles =
-        ceil_div(group.row_tiles(features), cluster.along_features()) * token_steps;
-    const std::int64_t waves = ceil_div(cluster_tiles, resident_clusters);
-    const std::int64_t most_tiles =
-        waves * resident_clusters / token_steps * cluster.along_features();
-    int trimmed = even_side(group.total_n(), most_tiles, unit);
-    while (group.row_tiles(trimmed) > most_tiles) trimmed += unit;  // Each layer has a ragged tile.
-    const int whole = std::min(features, even_side(largest_n, cluster.along_features(), unit));
-    if (whole > features - sm90::kMmaFeatures) visit(whole, waves);
-    if (trimmed < whole && trimmed > features - sm90::kMmaFeatures) visit(trimmed, waves);
-    // Tiny weights are bound by latency, and there fewer, taller tiles can win.
-    for (int taller = 2 * trimmed; taller < whole && taller <= 32; taller *= 2) {
-      visit(taller, waves);
-    }
-  }
-}
-
-template <class Visit>
-void for_each_candidate(const LinearGroup& group, const DeviceDescription& device, Visit visit) {
-  const LinearProblem& problem = group.first();
-  // Any M divides into tiles of at least half the widest, so some plan is always left.
-  const int narrow_below_tokens = std::min(96, sm90::widest_tile_tokens(group) / 2);
-  const int unit = sm90::tile_unit(group).tokens;
-  for (const ClusterShape cluster : kClusterShapes) {
-    const int resident_clusters = device.resident_clusters[cluster.blocks()];
-    if (resident_clusters == 0) continue;
-    for (int tokens = unit; tokens <= kMaxTileSide; tokens += unit) {
-      const std::int64_t token_steps = ceil_div(problem.m, tokens * cluster.along_tokens);
-      const bool narrower_would_do =
-          even_side(problem.m, token_steps * cluster.along_tokens, unit) < tokens;
-      if (narrower_would_do || (cluster.along_tokens > 1 && tokens >= problem.m)) continue;
-      const bool is_narrow = token_steps > 1 && tokens < narrow_below_tokens;
-      const auto with_features = [&](int features, std::int64_t waves) {
-        // Narrow tiles serve to fill one wave. So does splitting K, unless invariance asks for it.
-        if (waves > 1 && (is_narrow || (cluster.split_k > 1 && !problem.batch_invariant))) return;
-        for (const int stage_k : {64, 128, 256, 512}) {
-          if (((waves > 1 && problem.m > kMostDecodeTokens) || problem.keeps_slope) &&
-              stage_k <= 128) {
-            visit(Sm90Plan{features, tokens, stage_k, cluster, false, /*ping_pong=*/true});
-          }
-          visit(Sm90Plan{features, tokens, stage_k, cluster, /*half_sm=*/false});
-          // Over many waves of wide tiles, a large ring beats a second block on the SM.
-          if (waves > 2 && token_steps > 1) continue;
-          visit(Sm90Plan{features, tokens, stage_k, cluster, /*half_sm=*/true});
-        }
-      };
-      for_each_feature_count(group, cluster, token_steps, resident_clusters, with_features);
-    }
-  }
-}
 
 // Once the tensor cores are the limit, the two back ends run at the same rate, and what decides is
 // whose tiles fit the problem. cuBLASLt has more shapes, so its time stays near the floor. This is
@@ -112,18 +38,14 @@ double cublaslt_estimate_us(const LinearProblem& problem, const DeviceDescriptio
   return problem.has_residual() ? us + kResidualUsPerSum * m * n : us;
 }
 
-bool is_for_training(const LinearGroup& group) {
-  return group.first().keeps_slope || group.is_summed();
-}
-
 const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescription& device,
                                    const RankedPlan& best) {
   const LinearProblem& problem = group.first();
-  if (problem.batch_invariant || is_for_training(group)) return nullptr;
+  if (problem.batch_invariant || group.is_for_training()) return nullptr;
   if (!problem.weight_format.is_dense()) {
-    // It needs the codes untiled first, which only a small weight and a long x repay.
+    // cuBLASLt needs a row-major copy of the codes, which only a small weight and a long x repay.
     const bool repays = problem.m >= 8192 && problem.n * problem.k <= 8 << 20 && problem.n >= 1024;
-    // A partition may not hold the clusters of any of its FP8 kernels.
+    // An SM partition may be too small for the clusters of all its FP8 kernels.
     return repays && !device.is_partition && cublaslt::float8_obstacle(group) == nullptr
                ? "cuBLASLt's FP8 kernels are faster for this many tokens"
                : nullptr;
@@ -132,11 +54,12 @@ const char* why_cublaslt_is_faster(const LinearGroup& group, const DeviceDescrip
   if (problem.weight.transposed && problem.x.alignment_bytes < 16) {
     return "the Hopper kernel would have to copy x";
   }
-  // Its kernels for odd sizes are slow, and it needs more kernels for a group.
+  // cuBLASLt's kernels for odd sizes are slow, and it needs several launches for several layers.
   if (group.layers().size() > 1 || !problem.is_aligned() || problem.out_dtype != problem.dtype) {
     return nullptr;
   }
-  if (problem.m > kMostDecodeTokens && best.estimate_us > cublaslt_estimate_us(problem, device)) {
+  if (problem.m > sm90::kMostDecodeTokens &&
+      best.estimate_us > cublaslt_estimate_us(problem, device)) {
     const bool copies_x = problem.x.transposed && !problem.weight.transposed;
     return copies_x ? "the Hopper kernel would have to copy the transposed x"
                     : "the Hopper kernel's tiles fit this size badly";
@@ -159,34 +82,13 @@ PlanChoice lowest_estimate(const std::vector<RankedPlan>& ranked) {
 std::vector<RankedPlan> rank_sm90_plans(const LinearGroup& group, const DeviceDescription& device) {
   if (group.is_grouped()) return sm90::grouped::rank_plans(group, device);
   if (group.first().dtype == DType::kFloat32) return sm90::float32::rank_plans(group, device);
-  std::vector<RankedPlan> ranked;
-  if (sm90::obstacle(group, device) != nullptr) return ranked;
-  const auto& costs = sm90::CostModel::of(sm90::operands_of(group));
-  for_each_candidate(group, device, [&](const Sm90Plan& plan) {
-    sm90::LaunchShape shape{};
-    if (sm90::lay_out(group, device, plan, shape) != nullptr) return;
-    const bool shorter_stage_holds_all =
-        shape.storage.ring.k_tiles_per_stage * sm90::k_tile_depth(sm90::operands_of(group)) <=
-        plan.stage_k / 2;
-    if (shorter_stage_holds_all) return;
-    const sm90::KernelRow& kernel = sm90::kKernels[shape.kernel];
-    const bool is_cut_down = plan.half_sm || plan.ping_pong || plan.rows > kernel.max_features() ||
-                             plan.tokens > kernel.budget.max_tokens;
-    if (kernel.weights.sums_segments && is_cut_down) return;
-    const bool has_transposed_twin = !kernel.weights.sums_segments && !kernel.keeps_slopes();
-    if (has_transposed_twin && sm90::can_read_transposed(group) && !kernel.weights.is_transposed) {
-      return;
-    }
-    ranked.push_back({plan, costs.estimate_us(device, shape)});
-  });
-  std::ranges::sort(ranked, {}, &RankedPlan::estimate_us);
-  return ranked;
+  return sm90::rank_linear_plans(group, device);
 }
 
 const char* plan_obstacle(const LinearGroup& group, const DeviceDescription& device,
                           const Plan& plan) {
   const auto* own = std::get_if<Sm90Plan>(&plan);
-  if (is_for_training(group) && (own == nullptr || group.first().dtype == DType::kFloat32)) {
+  if (group.is_for_training() && (own == nullptr || group.first().dtype == DType::kFloat32)) {
     return "only the 16-bit Hopper kernel keeps slopes, or sums several layers";
   }
   if (group.is_grouped() && (own == nullptr || group.first().dtype == DType::kFloat32)) {
@@ -228,8 +130,8 @@ PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device
       device.sm90_obstacle.empty() && !problem.batch_invariant) {
     return {CublasLtPlan{}, "the float32 kernel would be slower, or does not take this call"};
   }
-  // Over this many tokens a copy repays, since cuBLASLt's kernels for odd sizes are so slow. They
-  // are slower yet with the fp32 sums that an epilogue needs.
+  // Our kernel has to copy a transposed weight that TMA cannot address. From this many tokens on,
+  // that still beats cuBLASLt's kernels for odd sizes, which are slower yet with an epilogue.
   const bool is_plain =
       !problem.has_bias() && !problem.has_residual() && problem.activation == Activation::kNone;
   const int least_tokens_for_copy = is_plain ? 256 : 32;
@@ -246,7 +148,7 @@ PlanChoice choose_plan(const LinearGroup& group, const DeviceDescription& device
             " blocks, but this stream's SMs cannot hold such a cluster");
     if (why == nullptr) why = "no plan of the Hopper kernel fits";
     require(problem.weight_format.is_dense(), "no kernel takes this weight format: ", why);
-    require(!is_for_training(group), "slopes and summed layers need the Hopper kernel, but ", why);
+    require(!group.is_for_training(), "slopes and summed layers need the Hopper kernel, but ", why);
     require(plan_obstacle(group, device, CublasLtPlan{}) == nullptr,
             "batch_invariant=True needs the Hopper kernel, but ", why);
     return {CublasLtPlan{}, why};

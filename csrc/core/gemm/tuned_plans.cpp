@@ -26,7 +26,7 @@ bool resembles_measurement(const LinearProblem& problem, const Plan& plan) {
 
 const Plan* TunedPlans::find(const LinearGroup& group, const DeviceDescription& device) const {
   const LinearProblem& problem = group.first();
-  if (group.is_summed() || problem.keeps_slope) return nullptr;
+  if (group.is_for_training()) return nullptr;
   const auto found = std::ranges::find_if(plans_, [&](const TunedPlan& tuned) {
     return tuned.n == problem.n && tuned.k == problem.k && tuned.dtype == problem.dtype &&
            tuned.weight_format == problem.weight_format && tuned.m_min <= problem.m &&

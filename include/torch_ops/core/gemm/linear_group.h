@@ -42,6 +42,8 @@ class LinearGroup {
   }
   // Only then do the layers not read the same x.
   [[nodiscard]] bool is_summed() const { return kind_ == Kind::kSummed; }
+  // Only the 16-bit Hopper kernel takes these.
+  [[nodiscard]] bool is_for_training() const { return is_summed() || first().keeps_slope; }
   // For what all layers share.
   [[nodiscard]] const LinearProblem& first() const { return layers_.front(); }
   [[nodiscard]] std::span<const LinearProblem> layers() const { return {layers_.data(), size_}; }
