@@ -28,7 +28,7 @@ struct KernelConfig {
 
   static constexpr KernelConfig of(const KernelRow& row) {
     const auto [consumers, slabs, max_tokens, blocks_per_sm, registers, teams] = row.budget;
-    return {consumers, slabs, max_tokens, blocks_per_sm, registers, row.weights_per_tile() == 2};
+    return {consumers, slabs, max_tokens, blocks_per_sm, registers, row.is_gated()};
   }
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr KernelRow row() const {
     return {{{}, kCopierWarps},

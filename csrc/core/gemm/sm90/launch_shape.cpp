@@ -92,7 +92,7 @@ Extent tile_unit(const WeightPathKind& path) {
 
 bool suits(const KernelRow& kernel, const LinearGroup& group, WeightPathKind path) {
   path.copier_warps = kernel.weights.copier_warps;  // Any weight can do without.
-  if (kernel.weights != path || (kernel.weights_per_tile() == 2) != group.is_gated() ||
+  if (kernel.weights != path || kernel.is_gated() != group.is_gated() ||
       kernel.keeps_slopes() != group.first().keeps_slope ||
       kernel.is_grouped() != group.is_grouped()) {
     return false;
@@ -118,7 +118,7 @@ std::optional<int> first_kernel_for(const LinearGroup& group, Extent tile, const
 // Few kernels sum segments, but any plan without a split has to run. It gets the nearest of theirs.
 Sm90Plan cut_down_for_segments(const LinearGroup& group, const Sm90Plan& plan) {
   const KernelRow& kernel = *std::ranges::find_if(kKernels, [&](const KernelRow& each) {
-    return each.weights.sums_segments && (each.weights_per_tile() == 2) == group.is_gated();
+    return each.weights.sums_segments && each.is_gated() == group.is_gated();
   });
   return {std::min(plan.rows, kernel.max_features()),
           std::min(plan.tokens, kernel.budget.max_tokens), plan.stage_k, plan.cluster};

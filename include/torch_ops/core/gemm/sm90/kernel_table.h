@@ -81,10 +81,13 @@ struct KernelRow {
   RegisterBudget budget;
   MmaWidths widths{};
 
+  [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool is_gated() const {
+    using enum EpilogueKind;
+    return epilogue == kGated || epilogue == kGatedWithSlopes || epilogue == kStackedGate;
+  }
   // A gated consumer's two MMA tiles are the same features of the gate and the up weight.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int weights_per_tile() const {
-    using enum EpilogueKind;
-    return epilogue == kGated || epilogue == kGatedWithSlopes || epilogue == kStackedGate ? 2 : 1;
+    return is_gated() ? 2 : 1;
   }
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool keeps_slopes() const {
     return epilogue == EpilogueKind::kWithSlope || epilogue == EpilogueKind::kGatedWithSlopes;
