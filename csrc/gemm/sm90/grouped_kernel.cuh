@@ -2,6 +2,7 @@
 // first has to learn its groups, and gathers x.
 #pragma once
 
+#include "gemm/sm90/epilogues/outputs.cuh"
 #include "gemm/sm90/kernel.cuh"
 #include "gemm/sm90/x_gatherer.cuh"
 

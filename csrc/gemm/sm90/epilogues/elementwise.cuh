@@ -23,6 +23,25 @@ __device__ __forceinline__ void for_each_pair(WorkTile tile, Visit visit) {
   }
 }
 
+// Copies the sums of the `index`-th pair, in for_each_pair's order. Registers take only constant
+// indices, so this is a binary search in code.
+template <class Config, int kWeight = 0, int kFirst = 0,
+          int kEnd = Config::kFragments / 2 * Config::kOutputTiles>
+__device__ __forceinline__ void pick_pair(const typename Config::Accumulators& sums, int index,
+                                          float (&values)[kPairSums]) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  if constexpr (kFirst + 1 == kEnd) {
+    const float* first = &sums[kWeight * Config::kOutputTiles + kFirst % Config::kOutputTiles]
+                              [kFirst / Config::kOutputTiles * kPairSums];
+#pragma unroll
+    for (int i = 0; i < kPairSums; ++i) values[i] = device::opaque(first[i]);
+  } else if (index < kMiddle) {
+    pick_pair<Config, kWeight, kFirst, kMiddle>(sums, index, values);
+  } else {
+    pick_pair<Config, kWeight, kMiddle, kEnd>(sums, index, values);
+  }
+}
+
 // Called before the mainloop, so that the bias arrives during it.
 template <class Config>
 __device__ __forceinline__ void prefetch_bias(const typename Config::Element* bias, WorkTile tile,

@@ -2,34 +2,17 @@
 // of a token already fill a 32-byte sector.
 #pragma once
 
-#include "gemm/sm90/epilogues/output_buffer.cuh"
+#include "gemm/sm90/epilogues/elementwise.cuh"
+#include "gemm/sm90/epilogues/outputs.cuh"
 
 namespace torch_ops::sm90 {
-
-// Registers take only constant indices, so this is a binary search in code.
-template <class Config, int kWeight = 0, int kFirst = 0,
-          int kEnd = Config::kFragments / 2 * Config::kOutputTiles>
-__device__ __forceinline__ void pick_pair(const typename Config::Accumulators& sums, int index,
-                                          float (&values)[kPairSums]) {
-  constexpr int kMiddle = (kFirst + kEnd) / 2;
-  if constexpr (kFirst + 1 == kEnd) {
-    const float* first = &sums[kWeight * Config::kOutputTiles + kFirst % Config::kOutputTiles]
-                              [kFirst / Config::kOutputTiles * kPairSums];
-#pragma unroll
-    for (int i = 0; i < kPairSums; ++i) values[i] = opaque(first[i]);
-  } else if (index < kMiddle) {
-    pick_pair<Config, kWeight, kFirst, kMiddle>(sums, index, values);
-  } else {
-    pick_pair<Config, kWeight, kMiddle, kEnd>(sums, index, values);
-  }
-}
 
 __device__ __forceinline__ void store_fp32_pair(const GlobalMatrix<void>& out,
                                                 const GlobalMatrix<const void>& residual,
                                                 WorkTile mma_tile, int first_token,
                                                 float (&values)[kPairSums]) {
   const int feature = thread_feature();
-  const int token = first_token + consumer_thread() % 4 * 2;
+  const int token = first_token + thread_token();
   const auto for_each_value = [&](auto* matrix, std::int64_t stride, auto visit) {
     matrix += (mma_tile.first_token + token) * stride + (mma_tile.first_feature + feature);
 #pragma unroll

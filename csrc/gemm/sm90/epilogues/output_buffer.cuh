@@ -6,60 +6,13 @@
 // ping-pong they do not wait, so the tile goes through a small buffer in several passes.
 #pragma once
 
-#include <algorithm>
-
 #include "gemm/sm90/epilogues/elementwise.cuh"
+#include "gemm/sm90/epilogues/outputs.cuh"
 #include "gemm/sm90/parts.cuh"
 #include "torch_ops/device/element_pair.cuh"
 #include "torch_ops/device/tma.cuh"
 
 namespace torch_ops::sm90 {
-
-// [tokens, features] in global memory.
-template <class Data>
-struct GlobalMatrix {
-  Data* data;
-  std::int64_t stride;
-};
-
-template <int kOutputs>
-struct OutputParams {
-  bool is_aligned;  // The outputs and a residual can move 16 bytes at a time.
-  bool uses_tma;
-  GlobalMatrix<void> layers[kOutputs];
-};
-
-template <int kOutputs>
-struct OutputMaps {
-  CUtensorMap layers[kOutputs][2];  // For the borrowed tokens, and for the rest.
-};
-
-template <int kOutputs>
-void describe_outputs(const Launch& launch, OutputParams<kOutputs>& params,
-                      OutputMaps<kOutputs>& maps) {
-  const TileGrid& grid = launch.shape.grid;
-  const std::span<const LinearProblem> outputs = launch.group.outputs();
-  params.is_aligned = launch.shape.has_aligned_outputs;
-  // TMA stores pay when there is a next tile to get on with. Their box is a whole MMA tile wide,
-  // and would reach into the next group's rows.
-  params.uses_tma =
-      params.is_aligned && !launch.group.is_grouped() && outputs[0].out_dtype == outputs[0].dtype &&
-      grid.cluster_tile_count() > launch.shape.clusters && grid.tile.features % kMmaFeatures == 0 &&
-      grid.cluster.split_k == 1 && !kKernels[launch.shape.kernel].is_ping_pong();
-  const int borrowed =
-      std::min(launch.shape.storage.output_buffer.borrowed_tokens, grid.tile.tokens);
-  const int box_tokens[] = {borrowed, grid.tile.tokens - borrowed};
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    const LinearProblem& layer = outputs[i];
-    params.layers[i] = {launch.pointers[i].out, layer.out.stride};
-    for (int box = 0; box < 2 && params.uses_tma; ++box) {
-      if (box_tokens[box] == 0) continue;
-      maps.layers[i][box] =
-          runtime::tensor_map({launch.pointers[i].out, layer.m, layer.n, 2 * layer.out.stride},
-                              {box_tokens[box], kMmaFeatures});
-    }
-  }
-}
 
 // One consumer's share of one pass: a swizzled row for each MMA tile and token.
 template <class Config, int kOutputs>

@@ -2,7 +2,6 @@
 // bits. Config::weight_rows says which rows a consumer's two MMA tiles are.
 #pragma once
 
-#include "gemm/sm90/epilogues/fp32_output.cuh"
 #include "gemm/sm90/epilogues/output_buffer.cuh"
 
 namespace torch_ops::sm90 {
