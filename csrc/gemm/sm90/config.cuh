@@ -9,6 +9,12 @@
 
 namespace torch_ops::sm90 {
 
+struct WarpPlace {
+  int in_block;
+  int team;  // These two mean something only for a consumer's warp.
+  int in_team;
+};
+
 template <class ElementType, int kRow, WeightEncoding kWeightEncoding>
 struct Config {
   using Element = ElementType;  // Of x, the bias and a 16-bit output.
@@ -21,6 +27,8 @@ struct Config {
   static constexpr int kConsumers = kKernels[kRow].budget.consumers;
   static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
   static constexpr int kTeams = kKernels[kRow].budget.teams;
+  static constexpr int kTeamWarps = kConsumerThreads / kWarpThreads;
+  static constexpr int kConsumerWarps = kTeams * kTeamWarps;  // Of all teams. The producers follow.
   static constexpr bool kIsPingPong = kKernels[kRow].is_ping_pong();
   static_assert(!kIsPingPong || kConsumers == 1);
   static constexpr int kWeights = kKernels[kRow].weights_per_tile();
@@ -38,6 +46,12 @@ struct Config {
 
   // One thread's share of a tile: four sums of each fragment, as wgmma.cuh lays them out.
   using Accumulators = float[kMmaTiles][4 * kFragments];
+
+  static __device__ __forceinline__ WarpPlace own_warp() {
+    const int warp = device::warp_uniform(threadIdx.x / kWarpThreads);
+    const int team = kIsPingPong ? warp / kTeamWarps : 0;
+    return {warp, team, warp - team * kTeamWarps};
+  }
 
   static __device__ __forceinline__ int consumer_of(int team_warp) {
     return kIsPingPong ? 0 : team_warp / 4;
@@ -84,19 +98,20 @@ struct Config {
   }
 };
 
-// Within its warpgroup.
-__device__ __forceinline__ int consumer_thread() {
+// These indices are read anew at each use, so that they hold no register across the mainloop.
+__device__ __forceinline__ int warpgroup_thread() {
   return static_cast<unsigned>(device::thread_index_afresh()) % kWarpgroupThreads;
 }
+__device__ __forceinline__ int warp_lane() { return warpgroup_thread() % kWarpThreads; }
 
 // The first of this thread's two features in an MMA tile. The other is 8 further.
 __device__ __forceinline__ int thread_feature() {
-  const int thread = consumer_thread();
+  const int thread = warpgroup_thread();
   return thread / kWarpThreads * 16 + thread % kWarpThreads / 4;
 }
 
 // The first of this thread's two tokens in a fragment. The other is the next.
-__device__ __forceinline__ int thread_token() { return consumer_thread() % 4 * 2; }
+__device__ __forceinline__ int thread_token() { return warpgroup_thread() % 4 * 2; }
 
 // The first named barrier of each kind. There is one for each team, or for each consumer.
 enum NamedBarrier : int { kTeamBarrier = 1, kConsumerBarrier = 3, kTurnBarrier = 6 };

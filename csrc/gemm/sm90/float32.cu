@@ -4,6 +4,7 @@
 // 512 bytes of a row at a time, and each 16 bytes that a thread loads feed 32 multiplications.
 #include "gemm/sm90/float32.h"
 #include "torch_ops/core/gemm/sm90/float32_plans.h"
+#include "torch_ops/core/gemm/sm90/sizes.h"
 #include "torch_ops/device/execution.cuh"
 #include "torch_ops/device/pack.cuh"
 #include "torch_ops/device/reduction.cuh"
@@ -12,7 +13,6 @@
 namespace torch_ops::sm90::float32 {
 namespace {
 
-constexpr int kLanes = 32;
 constexpr int kTileSums = kTileRows * kTileTokens;
 constexpr int kHalfRows = kTileRows / 2;
 constexpr int kPrefetchedSteps = 1;
@@ -70,9 +70,9 @@ __device__ __forceinline__ void multiply(const Tile& tile, float (&sums)[kTileSu
   const int step = static_cast<int>(blockDim.x) * kPackWidth;
   // A warp's step is 32 lines of the weight, so each lane prefetches one to L2. DRAM's latency then
   // costs no registers, and the first steps' overlaps the previous kernel.
-  const int lane = threadIdx.x % kLanes;
+  const int lane = threadIdx.x % kWarpThreads;
   const float* const prefetched_row = tile.weight_at(lane / 4, 0);
-  int prefetched_k = threadIdx.x / kLanes * kWarpK + lane % 4 * (kWarpK / 4);
+  int prefetched_k = threadIdx.x / kWarpThreads * kWarpK + lane % 4 * (kWarpK / 4);
   const auto prefetch_a_step = [&] {
     if (prefetched_k < k_end) device::prefetch_to_l2(prefetched_row + prefetched_k);
     prefetched_k += step;
@@ -103,7 +103,7 @@ __device__ __forceinline__ void multiply(const Tile& tile, float (&sums)[kTileSu
 
 // A reduce-scatter: at each distance a lane keeps half of its sums, and sends the others across.
 // Lane l ends with the warp's sums 2 l and 2 l + 1 in its first two.
-template <int kDistance = kLanes / 2>
+template <int kDistance = kWarpThreads / 2>
 __device__ __forceinline__ void add_across_lanes(float (&sums)[kTileSums]) {
   constexpr int kKept = 2 * kDistance;
   const bool keeps_upper = (threadIdx.x & kDistance) != 0;
@@ -121,7 +121,7 @@ __device__ __forceinline__ void finish(const Tile& tile, const float (*of_warps)
   const Layer& layer = tile.layer;
   const auto total = [&](int index) {
     float sum = 0;
-    for (int warp = 0; warp < blockDim.x / kLanes; ++warp) sum += of_warps[warp][index];
+    for (int warp = 0; warp < blockDim.x / kWarpThreads; ++warp) sum += of_warps[warp][index];
     return sum;
   };
 #pragma unroll 1
@@ -143,7 +143,7 @@ __global__ __maxnreg__(168) void few_rows_kernel(const __grid_constant__ Layer l
   float sums[kTileSums] = {};
   multiply(tile, sums);
   add_across_lanes(sums);
-  float* const own = &of_warps[threadIdx.x / kLanes][threadIdx.x % kLanes * 2];
+  float* const own = &of_warps[threadIdx.x / kWarpThreads][threadIdx.x % kWarpThreads * 2];
   own[0] = sums[0];
   own[1] = sums[1];
   __syncthreads();

@@ -49,12 +49,9 @@ __device__ __forceinline__ void zero_rows(GlobalMatrix<void> out, int first_row,
 template <class Config, class WeightPath, class Scheduler, class Epilogue>
 __global__ __maxnreg__(Config::kLaunchRegisters) void grouped_kernel(
     const __grid_constant__ GroupedParams<Config, WeightPath, Scheduler, Epilogue> params) {
-  constexpr int kTeamWarps = Config::kConsumerThreads / kWarpThreads;
-  constexpr int kWeightWarp = Config::kTeams * kTeamWarps;
+  constexpr int kWeightWarp = Config::kConsumerWarps;
   extern __shared__ __align__(kSwizzleAlignmentBytes) unsigned char shared[];
-  const int warp = warp_uniform(threadIdx.x / kWarpThreads);
-  const int team = Config::kIsPingPong ? warp / kTeamWarps : 0;
-  const int team_warp = warp - team * kTeamWarps;
+  const auto [warp, team, team_warp] = Config::own_warp();
   const Block block{params.grid, {shared, params.storage}, team};
   const Scheduler scheduler(block, params.scheduler);
   const Epilogue epilogue(block, params.epilogue, params.epilogue_maps, team_warp);

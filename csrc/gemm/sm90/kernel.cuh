@@ -44,8 +44,7 @@ struct KernelParams {
 // One thread.
 template <class Config>
 __device__ __forceinline__ void initialize_barriers(const Block& block, int full_arrivals) {
-  const int readers =
-      Config::kConsumerThreads / kWarpThreads * block.grid.cluster.multicast_blocks();
+  const int readers = Config::kTeamWarps * block.grid.cluster.multicast_blocks();
   block.storage.stage_barriers().initialize(block.storage.layout().ring.stages, full_arrivals,
                                             readers);
   mbarrier::initialize(block.storage.partials_barrier(), 1);
@@ -84,13 +83,10 @@ __device__ __forceinline__ void consume(const Block& block, int warp, WeightPath
 template <class Config, class WeightPath, class Scheduler, class Epilogue>
 __global__ __maxnreg__(Config::kLaunchRegisters) void linear_kernel(
     const __grid_constant__ KernelParams<Config, WeightPath, Scheduler, Epilogue> params) {
-  constexpr int kTeamWarps = Config::kConsumerThreads / kWarpThreads;
-  constexpr int kXWarp = Config::kTeams * kTeamWarps;
+  constexpr int kXWarp = Config::kConsumerWarps;
   constexpr int kFirstWeightWarp = kXWarp + 1;
   extern __shared__ __align__(kSwizzleAlignmentBytes) unsigned char shared[];
-  const int warp = warp_uniform(threadIdx.x / kWarpThreads);
-  const int team = Config::kIsPingPong ? warp / kTeamWarps : 0;
-  const int team_warp = warp - team * kTeamWarps;
+  const auto [warp, team, team_warp] = Config::own_warp();
   const Block block{params.grid, {shared, params.storage}, team};
   const Scheduler scheduler(block, params.scheduler);
   const Epilogue epilogue(block, params.epilogue, params.epilogue_maps, team_warp);

@@ -116,6 +116,14 @@ class TmaProducer : public Producer {
   int turn_;
 };
 
+// Puts the fields that a weight's loads depend on in uniform registers, where TMA takes them from.
+template <class Scheduler>
+__device__ __forceinline__ void make_features_uniform(WorkTile& tile) {
+  tile.first_feature = warp_uniform(tile.first_feature);
+  tile.features = warp_uniform(tile.features);
+  if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
+}
+
 // Calls produce(a TmaProducer). `peer_bit` is the Block's for this operand.
 template <class Produce>
 __device__ __forceinline__ void with_tma_producer(const Block& block, int peer_bit,

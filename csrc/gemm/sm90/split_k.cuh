@@ -23,7 +23,7 @@ __device__ __forceinline__ WorkTile reduce_across_splits(const Block& block, int
   const ClusterShape shape = block.grid.cluster;
   const SharedAddress barrier = block.storage.partials_barrier();
   const int split = block.coord().split;
-  const int thread = consumer_thread();
+  const int thread = warpgroup_thread();
   const int consumer = warp / 4;
   const int fragments = ceil_div(tile.tokens, kFragmentTokens);
   const int share = block.storage.layout().partials.fragments;

@@ -35,7 +35,7 @@ __device__ __forceinline__ void gather_x(const Block& block, const GatheredX& x,
 
   Producer producer(block);
   scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) __attribute__((always_inline)) {
-    const int lane = consumer_thread() % kWarpThreads;
+    const int lane = warp_lane();
     const int piece = lane % kRowPieces;
     const int own_row = lane / kRowPieces >> k_shift;
     const int own_k = lane / kRowPieces - (own_row << k_shift);

@@ -180,8 +180,8 @@ class OutputBuffer {
     constexpr int kFeatures = sizeof(Piece) / sizeof(Element);
     constexpr int kTokensAtOnce = kWarpgroupThreads * kFeatures / kMmaFeatures;
     constexpr int kBatch = kFeatures == 1 ? kBatchElements : 1;
-    const int own_feature = consumer_thread() * kFeatures % kMmaFeatures;
-    const int own_token = consumer_thread() * kFeatures / kMmaFeatures;
+    const int own_feature = warpgroup_thread() * kFeatures % kMmaFeatures;
+    const int own_token = warpgroup_thread() * kFeatures / kMmaFeatures;
 #pragma unroll 1
     for (int mma = 0; mma < Config::kOutputTiles; ++mma) {
       const WorkTile mma_tile = Config::mma_tile_of(tile_, consumer(), mma);
@@ -224,7 +224,7 @@ class OutputBuffer {
 
   // Each lane addresses one row of four 8 x 8 matrices: this warp's 16 features by 16 tokens.
   static __device__ __forceinline__ int matrix_row_offset() {
-    const int thread = consumer_thread();
+    const int thread = warpgroup_thread();
     const int lane = thread % kWarpThreads;
     return swizzled_offset(lane / 16 * 8 + lane % 8, thread / kWarpThreads * 2 + lane / 8 % 2);
   }

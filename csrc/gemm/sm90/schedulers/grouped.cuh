@@ -41,7 +41,7 @@ class GroupedScheduler {
 
   // One warp. All that follows needs a block barrier after it.
   __device__ __forceinline__ void fill_table() const {
-    if (lane() == 0) boundary(0) = {0, 0};
+    if (warp_lane() == 0) boundary(0) = {0, 0};
     if (is_unsorted()) {
       sort_pairs();
     } else {
@@ -77,29 +77,29 @@ class GroupedScheduler {
   // Groups keep the order of their first pairs, and a group's pairs their own.
   __device__ __forceinline__ void sort_pairs() const {
     const Routing& routing = params_.routing;
-    const bool exists = lane() < grid_.problem.tokens;
+    const bool exists = warp_lane() < grid_.problem.tokens;
     const int group =
-        valid_group(exists ? load_index(routing.pair_groups, lane()) : -1, params_.groups);
+        valid_group(exists ? load_index(routing.pair_groups, warp_lane()) : -1, params_.groups);
     const unsigned peers = __match_any_sync(kAllLanes, group);
     const int leader = __ffs(static_cast<int>(peers)) - 1;
-    const int rows = group >= 0 && lane() == leader ? __popc(peers) : 0;
+    const int rows = group >= 0 && warp_lane() == leader ? __popc(peers) : 0;
     const int end = warp_prefix_sum(rows);
-    boundary(lane() + 1) = {end, warp_prefix_sum(steps_for(rows))};
-    table_.entry_groups[lane()] = group;
+    boundary(warp_lane() + 1) = {end, warp_prefix_sum(steps_for(rows))};
+    table_.entry_groups[warp_lane()] = group;
 
     const int row =
-        __shfl_sync(kAllLanes, end - rows, leader) + __popc(peers & ~(kAllLanes << lane()));
+        __shfl_sync(kAllLanes, end - rows, leader) + __popc(peers & ~(kAllLanes << warp_lane()));
     if (group >= 0 && routing.pairs_per_token > 0) {
-      table_.row_tokens[row] = lane() / routing.pairs_per_token;
+      table_.row_tokens[row] = warp_lane() / routing.pairs_per_token;
     }
     if (exists && routing.pair_rows != nullptr && blockIdx.x == 0) {
-      routing.pair_rows[lane()] = group >= 0 ? row : -1;
+      routing.pair_rows[warp_lane()] = group >= 0 ? row : -1;
     }
   }
 
   // Each lane takes a run of neighbouring groups.
   __device__ __forceinline__ void read_offsets() const {
-    const int first = lane() * params_.entries_per_lane;
+    const int first = warp_lane() * params_.entries_per_lane;
     const int end = first + params_.entries_per_lane;
     int row = 0;
     // Four loads at once, since each takes longer than all else here.
@@ -117,7 +117,7 @@ class GroupedScheduler {
       }
     }
     row = __shfl_up_sync(kAllLanes, warp_scan(row, [](int a, int b) { return max(a, b); }), 1);
-    if (lane() == 0) row = 0;
+    if (warp_lane() == 0) row = 0;
 
     int steps = 0;
 #pragma unroll 1
@@ -137,8 +137,8 @@ class GroupedScheduler {
     const auto count_before = [&](int end) {
       return __popc(__ballot_sync(kAllLanes, boundary(end).step <= step));
     };
-    int entry = run * count_before((lane() + 1) * run);
-    entry += count_before(entry + min(lane() + 1, run));
+    int entry = run * count_before((warp_lane() + 1) * run);
+    entry += count_before(entry + min(warp_lane() + 1, run));
 
     const GroupBoundary begin = boundary(entry);
     const GroupBoundary end = boundary(entry + 1);
@@ -174,7 +174,6 @@ class GroupedScheduler {
   __device__ __forceinline__ bool is_unsorted() const {
     return params_.routing.offsets.data == nullptr;
   }
-  static __device__ __forceinline__ int lane() { return consumer_thread() % kWarpThreads; }
 
   const Block& block_;
   const TileGrid& grid_;

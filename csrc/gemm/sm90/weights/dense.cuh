@@ -124,9 +124,7 @@ class DenseWeights {
     if (warp > 0) return;
     with_tma_producer(block_, block_.weight_peer_bit(), params_.evict_first, [&](auto producer) {
       scheduler.for_each_tile([&](WorkTile tile, bool /*is_last*/) {
-        tile.first_feature = warp_uniform(tile.first_feature);
-        tile.features = warp_uniform(tile.features);
-        if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
+        make_features_uniform<Scheduler>(tile);
         const int bytes = Config::kWeights * Order::loaded_features(tile) * kSwizzleRowBytes;
         producer.load_tile(bytes, [&](KTile k_tile, int k, auto copy) {
           const Term term = scheduler.term_at(k);

@@ -146,17 +146,16 @@ class Float8Weights : public PackedLoader<Config, Scheduler> {
  private:
   // Of this thread's first feature. The other's is 8 further.
   __device__ __forceinline__ const float* row_factor(WorkTile tile, int consumer, int mma) const {
-    return this->own_strip(tile, consumer, mma).template row_values<float>() +
-           consumer_thread() % kWarpThreads / 4;
+    return this->own_strip(tile, consumer, mma).template row_values<float>() + warp_lane() / 4;
   }
 
   __device__ __forceinline__ void prefetch_row_scales(WorkTile tile, int consumer) const {
-    if (const int token = 2 * consumer_thread(); token < tile.tokens) {
+    if (const int token = 2 * warpgroup_thread(); token < tile.tokens) {
       prefetch_to_l1(params_.token_scales + tile.first_token + token);
     }
 #pragma unroll
     for (int mma = 0; mma < Config::kMmaTiles; ++mma) {
-      prefetch_to_l1(row_factor(tile, consumer, mma) + consumer_thread() % 2 * 8);
+      prefetch_to_l1(row_factor(tile, consumer, mma) + warpgroup_thread() % 2 * 8);
     }
   }
 

@@ -27,7 +27,7 @@ class PackedMultiplier {
   __device__ __forceinline__ PackedMultiplier(const PackedStage& stage, int first_k, Turns turns,
                                               auto own_strip)
       : stage_(stage), first_k_(first_k), turns_(turns) {
-    const int lane = consumer_thread() % kWarpThreads;
+    const int lane = warp_lane();
     x_offset_ = swizzled_offset(lane % kFragmentTokens, lane / kFragmentTokens);
 #pragma unroll
     for (int mma = 0; mma < kStrips; ++mma) {

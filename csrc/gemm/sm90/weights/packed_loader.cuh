@@ -141,9 +141,7 @@ class PackedLoader {
     bool is_first = true;
     with_tma_producer(block_, block_.weight_peer_bit(), params_.evict_first, [&](auto producer) {
       scheduler.for_each_tile([&](WorkTile tile, bool is_last) {
-        tile.first_feature = warp_uniform(tile.first_feature);
-        tile.features = warp_uniform(tile.features);
-        if constexpr (Scheduler::kOutputs > 1) tile.layer = warp_uniform(tile.layer);
+        make_features_uniform<Scheduler>(tile);
         if (!is_first) prefetch_rows(tile);
         is_first = false;
         producer.load_tile_by_stages(
@@ -176,7 +174,7 @@ class PackedLoader {
   __device__ __forceinline__ Strip own_strip(WorkTile tile, int consumer, int mma) const {
     const int first = Config::first_feature_of(consumer, mma) / packed::kStripRows;
     return strip_of(tile, Config::weight_of(mma),
-                    first + warp_uniform(consumer_thread() / kWarpThreads));
+                    first + warp_uniform(warpgroup_thread() / kWarpThreads));
   }
 
   const Block& block_;
@@ -201,7 +199,7 @@ class PackedLoader {
 
   // What the consumers read from global memory when they begin a tile. A lane takes a strip.
   __device__ __forceinline__ void prefetch_rows(WorkTile tile) const {
-    const int strip = consumer_thread() % kWarpThreads;
+    const int strip = warp_lane();
     if (strip * packed::kStripRows < tile.features) {
       for (int w = 0; w < Config::kWeights; ++w) {
         strip_of(tile, w, strip).prefetch_to_l2(Config::kEncoding);
