@@ -307,14 +307,14 @@ void launch(Params& params, cudaStream_t stream) {
       {.blocks = attention.batch * attention.kv_heads * schedule.query_groups * schedule.splits,
        .threads = dim3(32 * schedule.warps),
        .shared_bytes = SharedStorage<Element, kHeadSize>::bytes(schedule),
-       .shared_percent = 100,  // As for the linear layers, or they could not share an SM.
+       .shared_percent = runtime::kSharedPercentForOverlap,
        .cluster_blocks = schedule.merges_in_cluster ? schedule.splits : 1},
       stream, params);
   if (schedule.needs_merge_kernel()) {
     runtime::launch_early(merge_splits_kernel<Element, kHeadSize>,
                           {.blocks = attention.batch * attention.q_heads,
                            .threads = dim3(Partial<kHeadSize>::kQuads, kMergeWidth),
-                           .shared_percent = 100},
+                           .shared_percent = runtime::kSharedPercentForOverlap},
                           stream, params);
   }
 }

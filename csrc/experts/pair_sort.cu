@@ -72,11 +72,11 @@ __global__ __launch_bounds__(kThreads) void pair_sort_kernel(
 
 void launch_pair_sort(const PairSort& sort, cudaStream_t stream) {
   const bool is_short = sort.pairs <= 1024;
-  // An SM runs kernels side by side only if they divide its memory alike.
-  runtime::launch_early(
-      is_short ? pair_sort_kernel<128> : pair_sort_kernel<1024>,
-      {.blocks = sort.experts, .threads = dim3(is_short ? 128 : 1024), .shared_percent = 100},
-      stream, sort);
+  runtime::launch_early(is_short ? pair_sort_kernel<128> : pair_sort_kernel<1024>,
+                        {.blocks = sort.experts,
+                         .threads = dim3(is_short ? 128 : 1024),
+                         .shared_percent = runtime::kSharedPercentForOverlap},
+                        stream, sort);
 }
 
 }  // namespace torch_ops

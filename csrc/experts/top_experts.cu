@@ -62,11 +62,10 @@ void launch_top_experts(const TopExperts& choice, cudaStream_t stream) {
     if constexpr (std::is_same_v<Element, double>) {
       fail("the routing kernel does not take float64");
     } else {
-      // An SM runs kernels side by side only if they divide its memory alike.
       runtime::launch_early(top_experts_kernel<Element>,
                             {.blocks = choice.tokens,
                              .threads = dim3(round_up(choice.experts, 32)),
-                             .shared_percent = 100},
+                             .shared_percent = runtime::kSharedPercentForOverlap},
                             stream, choice);
     }
   });

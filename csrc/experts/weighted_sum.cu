@@ -76,13 +76,15 @@ void launch_weighted_sum(const WeightedSum& sum, cudaStream_t stream) {
   const std::int64_t blocks_per_token = ceil_div(sum.columns, kThreads * kPackWidth<__half>);
   const std::int64_t blocks = sum.tokens * blocks_per_token;
   if (blocks == 0) return;
-  // An SM runs kernels side by side only if they divide its memory alike. A long run needs its L1.
+  // A long run gains more from its L1 than from overlapping its neighbours.
   const bool is_short = blocks <= 256;
-  runtime::launch_early(
-      sum.dtype == DType::kFloat16 ? weighted_sum_kernel<__half>
-                                   : weighted_sum_kernel<__nv_bfloat16>,
-      {.blocks = blocks, .threads = dim3(kThreads), .shared_percent = is_short ? 100 : -1}, stream,
-      sum, static_cast<unsigned>(blocks_per_token));
+  runtime::launch_early(sum.dtype == DType::kFloat16 ? weighted_sum_kernel<__half>
+                                                     : weighted_sum_kernel<__nv_bfloat16>,
+                        {.blocks = blocks,
+                         .threads = dim3(kThreads),
+                         .shared_percent = is_short ? runtime::kSharedPercentForOverlap
+                                                    : runtime::kDefaultSharedPercent},
+                        stream, sum, static_cast<unsigned>(blocks_per_token));
 }
 
 }  // namespace torch_ops

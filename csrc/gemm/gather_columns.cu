@@ -50,12 +50,11 @@ void launch_column_gather(const ColumnGather& gather, cudaStream_t stream) {
   const int blocks_per_row = ceil_div(gather.columns, kThreads * kWidth);
   const std::int64_t blocks = gather.rows * blocks_per_row;
   runtime::allow_all_shared_memory(gather_columns_kernel);
-  // An SM runs kernels side by side only if they divide its memory alike.
   runtime::launch_early(gather_columns_kernel,
                         {.blocks = blocks,
                          .threads = dim3(kThreads),
                          .shared_bytes = gather.columns * sizeof(std::uint16_t),
-                         .shared_percent = 100},
+                         .shared_percent = runtime::kSharedPercentForOverlap},
                         stream, gather, blocks_per_row);
   if (blocks <= 256) {
     runtime::leave_handover(stream, {.frees_sms_unevenly = true, .idle_dram_us = 2.5});

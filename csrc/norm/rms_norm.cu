@@ -164,11 +164,14 @@ void launch(const RmsNorm& norm, cudaStream_t stream) {
       std::min<std::int64_t>(ceil_div(norm.columns, kHeldPacks * kPackWidth<T>), kMostThreads)));
   const dim3 threads(row_threads, ceil_div(kLeastThreads, row_threads));
   const std::int64_t blocks = ceil_div(norm.rows, threads.y);
-  // An SM runs kernels side by side only if they divide its memory alike. A long run needs its L1.
+  // A long run gains more from its L1 than from overlapping its neighbours.
   const bool is_short = blocks <= 256;
-  runtime::launch_early(
-      is_aligned ? rms_norm_kernel<T, true> : rms_norm_kernel<T, false>,
-      {.blocks = blocks, .threads = threads, .shared_percent = is_short ? 100 : -1}, stream, norm);
+  runtime::launch_early(is_aligned ? rms_norm_kernel<T, true> : rms_norm_kernel<T, false>,
+                        {.blocks = blocks,
+                         .threads = threads,
+                         .shared_percent = is_short ? runtime::kSharedPercentForOverlap
+                                                    : runtime::kDefaultSharedPercent},
+                        stream, norm);
   if (is_short) runtime::leave_handover(stream, {.frees_sms_unevenly = true, .idle_dram_us = 2.5});
 }
 

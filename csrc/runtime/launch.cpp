@@ -8,8 +8,8 @@
 namespace torch_ops::runtime {
 namespace {
 
-void launch(const void* kernel, const Grid& grid, bool starts_early, int cluster_blocks,
-            cudaStream_t stream, void** arguments) {
+void launch(const void* kernel, const Grid& grid, bool starts_early, cudaStream_t stream,
+            void** arguments) {
   require(grid.blocks <= std::numeric_limits<int>::max(), "a grid cannot have ", grid.blocks,
           " blocks");
   std::array<cudaLaunchAttribute, 3> attributes{};
@@ -18,9 +18,9 @@ void launch(const void* kernel, const Grid& grid, bool starts_early, int cluster
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (cluster_blocks > 1) {
+  if (grid.cluster_blocks > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   }
   if (grid.shared_percent >= 0) {
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
@@ -47,12 +47,12 @@ std::size_t allow_all_shared_memory_untyped(const void* kernel) {
 void launch_early_untyped(const void* kernel, const Grid& grid, cudaStream_t stream,
                           void** arguments) {
   // A Hopper may be running older PTX, which has no wait in it.
-  launch(kernel, grid, portable_code_capability() >= 90, grid.cluster_blocks, stream, arguments);
+  launch(kernel, grid, portable_code_capability() >= 90, stream, arguments);
 }
 
-void launch_clusters_early(const void* kernel, const Grid& grid, int cluster_blocks,
-                           cudaStream_t stream, void** arguments) {
-  launch(kernel, grid, /*starts_early=*/true, cluster_blocks, stream, arguments);
+void launch_sm90_early(const void* kernel, const Grid& grid, cudaStream_t stream,
+                       void** arguments) {
+  launch(kernel, grid, /*starts_early=*/true, stream, arguments);
 }
 
 }  // namespace torch_ops::runtime

@@ -137,8 +137,9 @@ void Launch::run(const void* kernel, void* params) const {
   const runtime::Grid grid{
       .blocks = shape.clusters * cluster_blocks,
       .threads = dim3(kKernels[shape.kernel].threads(shape.weight_piece_bytes > 0)),
-      .shared_bytes = static_cast<std::size_t>(shared_bytes)};
-  runtime::launch_clusters_early(kernel, grid, cluster_blocks, stream, &params);
+      .shared_bytes = static_cast<std::size_t>(shared_bytes),
+      .cluster_blocks = cluster_blocks};
+  runtime::launch_sm90_early(kernel, grid, stream, &params);
   // Blocks that need a whole SM leave the next ones only the few SMs that have none.
   const bool fills_sms = kKernels[shape.kernel].budget.blocks_per_sm == 1 ||
                          shape.storage.total_bytes() > kHalfSmSharedBytes;

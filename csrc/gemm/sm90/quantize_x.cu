@@ -164,12 +164,11 @@ void quantize_x(const void* x, const LinearProblem& problem, char* to, cudaStrea
   const Job job{static_cast<const std::uint16_t*>(x), problem.x, static_cast<int>(problem.k),
                 QuantizedX(problem), to};
   const int threads = round_up(ceil_div(job.k, kHeldChunks * kChunkColumns), kWarpThreads);
-  // An SM runs kernels side by side only if they divide its memory alike.
   runtime::launch_early(problem.dtype == DType::kFloat16 ? quantize_x_kernel<__half>
                                                          : quantize_x_kernel<__nv_bfloat16>,
                         {.blocks = problem.m,
                          .threads = dim3(std::min(threads, kMostThreads)),
-                         .shared_percent = 100},
+                         .shared_percent = runtime::kSharedPercentForOverlap},
                         stream, job);
 }
 

@@ -9,19 +9,24 @@
 
 namespace torch_ops::runtime {
 
+// Two kernels share an SM only if they divide its memory alike between shared memory and L1. So one
+// that is to overlap a linear layer asks for that kernel's division, even if it needs none itself.
+inline constexpr int kSharedPercentForOverlap = 100;
+inline constexpr int kDefaultSharedPercent = -1;  // The driver decides.
+
 struct Grid {
   std::int64_t blocks;
   dim3 threads;
-  std::size_t shared_bytes = 0;  // Dynamic.
-  int shared_percent = -1;  // Of an SM's memory; the rest is L1. By default the driver decides.
-  int cluster_blocks = 1;   // Along x. More than 1 needs Hopper.
+  std::size_t shared_bytes = 0;                // Dynamic.
+  int shared_percent = kDefaultSharedPercent;  // Of an SM's memory; the rest is L1.
+  int cluster_blocks = 1;                      // Along x. More than 1 needs Hopper.
 };
 
 // Throws what a launch would if this build has no code that the device can run.
 void check_kernels_load(int device);
 
-// The compute capability, as 90, that the current device's portable kernels were compiled for. It
-// is below the GPU's own where that runs older code.
+// The compute capability (90 for 9.0) that the current device's portable kernels were compiled for.
+// It is below the GPU's own where that runs older code.
 int portable_code_capability();
 
 // How many clusters of this size the stream's SMs hold at once, with one block on each SM.
@@ -46,8 +51,7 @@ void launch_early(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t 
   launch_early_untyped(reinterpret_cast<const void*>(kernel), grid, stream, addresses.data());
 }
 
-// The same for a kernel that is compiled for Hopper alone, in clusters along x.
-void launch_clusters_early(const void* kernel, const Grid& grid, int cluster_blocks,
-                           cudaStream_t stream, void** arguments);
+// The same for a kernel that is compiled for Hopper alone, and so always starts early.
+void launch_sm90_early(const void* kernel, const Grid& grid, cudaStream_t stream, void** arguments);
 
 }  // namespace torch_ops::runtime
