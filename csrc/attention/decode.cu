@@ -3,9 +3,6 @@
 //   caches --TMA--> a warp's ring --mma.sync--> the warp's partials --> the block's --> result
 //
 // The last arrow joins a context's splits: within a cluster, or else in a second kernel.
-#include <algorithm>
-#include <limits>
-
 #include "attention/new_token.cuh"
 #include "attention/online_softmax.cuh"
 #include "attention/tile_ring.cuh"

@@ -9,7 +9,6 @@
 
 #include "attention/partial.cuh"
 #include "attention/tile.cuh"
-#include "torch_ops/device/execution.cuh"
 #include "torch_ops/device/mma.cuh"
 #include "torch_ops/device/reduction.cuh"
 

@@ -1,5 +1,4 @@
 // Writes a part of a packed weight as a dense matrix, on any GPU.
-#include <algorithm>
 #include <limits>
 
 #include "torch_ops/device/element_type.cuh"

@@ -1,5 +1,6 @@
 #include "torch_ops/runtime/device_query.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -24,12 +25,6 @@ std::string sm90_obstacle(int compute_capability) {
   return {};
 }
 
-int attribute(cudaDeviceAttr which, int device) {
-  int value = 0;
-  runtime::check(cudaDeviceGetAttribute(&value, which, device), "read the device's clocks");
-  return value;
-}
-
 DeviceDescription query(int device, int partition_sms, cudaStream_t stream) {
   const runtime::SetUpDuringCapture set_up;
   cudaDeviceProp properties{};
@@ -40,8 +35,8 @@ DeviceDescription query(int device, int partition_sms, cudaStream_t stream) {
   description.sm_count = partition_sms > 0 ? partition_sms : properties.multiProcessorCount;
   description.is_partition = partition_sms > 0;
   description.rates =
-      DeviceRates::of(description.name, attribute(cudaDevAttrMemoryClockRate, device),
-                      properties.memoryBusWidth, attribute(cudaDevAttrClockRate, device));
+      DeviceRates::of(description.name, runtime::device_attribute(cudaDevAttrMemoryClockRate),
+                      properties.memoryBusWidth, runtime::device_attribute(cudaDevAttrClockRate));
   description.sm90_obstacle = sm90_obstacle(description.compute_capability);
   // cuBLASLt needs them too, where a partition may not hold its clusters.
   if (description.sm90_obstacle.empty() ||

@@ -11,13 +11,18 @@ namespace {
 
 __global__ void probe_kernel() {}
 
+cudaFuncAttributes load_probe() {
+  const SetUpDuringCapture set_up;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, probe_kernel), "load a kernel");
+  return attributes;
+}
+
 }  // namespace
 
 void check_kernels_load(int device) {
   const DeviceScope scope(device);
-  const SetUpDuringCapture set_up;
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, probe_kernel), "load a kernel");
+  load_probe();
 }
 
 int portable_code_capability() {
@@ -26,10 +31,7 @@ int portable_code_capability() {
   const int device = current_device();
   const std::scoped_lock lock(mutex);
   if (const auto found = by_device.find(device); found != by_device.end()) return found->second;
-  const SetUpDuringCapture set_up;
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, probe_kernel), "load a kernel");
-  return by_device[device] = attributes.ptxVersion;
+  return by_device[device] = load_probe().ptxVersion;
 }
 
 int resident_clusters(int cluster_blocks, cudaStream_t stream) {

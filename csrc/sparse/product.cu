@@ -8,7 +8,6 @@
 #include "sparse/spmv.cuh"
 #include "torch_ops/core/error.h"
 #include "torch_ops/runtime/context.h"
-#include "torch_ops/runtime/cuda_check.h"
 #include "torch_ops/runtime/launch.h"
 
 namespace torch_ops::sparse {

@@ -222,8 +222,8 @@ std::unique_ptr<const LinearLauncher> launcher_for_one_output(const LinearGroup&
     if (matmul.select(plan)) return std::make_unique<FusedLauncher>(matmul);
   }
   require(!plan.algorithm, "cuBLASLt does not accept that algorithm for these operands");
-  if (group.first().quantize_x) return make_float8_launcher(group.first(), device);
   const LinearProblem& problem = group.first();
+  if (problem.quantize_x) return make_float8_launcher(problem, device);
   if (is_one_product(group) && is_wide(problem)) {
     // With the bias it is F.linear's own product, for which cuBLASLt may choose a better kernel.
     LinearProblem biased = sums_of(problem);

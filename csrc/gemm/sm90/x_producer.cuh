@@ -9,7 +9,7 @@ namespace torch_ops::sm90 {
 
 struct XParams {
   bool evict_first;
-  bool by_stage;
+  bool by_stage;  // See LaunchShape::loads_x_by_stage.
 };
 
 // x lies as [K, M], and comes in square boxes as a transposed weight does.
