@@ -77,7 +77,8 @@ class Block {
     queries_ = min(params.queries_per_kv_head - earlier_queries_, kBlockQueries);
   }
 
-  // This overlaps the previous kernel. That may yet write the length, which is only a guess here.
+  // This overlaps the previous kernel, which may still write the length. So the length read here is
+  // only a guess, and guides nothing but a prefetch.
   __device__ __forceinline__ void set_up() const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 32) {

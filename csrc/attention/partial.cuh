@@ -8,7 +8,7 @@
 
 namespace torch_ops::attention {
 
-// Scores are kept in powers of two.
+// Scores are scaled by this, so that the softmax can use exp2.
 inline constexpr float kLog2E = 1.44269504F;
 // Not -inf, which would make NaN when it is subtracted from itself.
 inline constexpr float kNoScore = -FLT_MAX;

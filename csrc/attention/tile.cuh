@@ -26,7 +26,8 @@ struct Tile {
 
   SharedAddress start;
 
-  // Of the piece `earlier` + `piece`. They may share no bit, so that a constant `earlier` is cheap.
+  // The address of a token's piece number `earlier` + `piece`. The two must have no bit in common,
+  // so that a constant `earlier` costs only an xor.
   __device__ __forceinline__ SharedAddress address(int token, unsigned piece,
                                                    unsigned earlier = 0) const {
     const unsigned swizzle = token * kPanelPieces / 8 % kPanelPieces;

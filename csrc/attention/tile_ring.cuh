@@ -16,7 +16,7 @@ struct Split {
 
   static __device__ __forceinline__ Split of(const DecodeAttention& attention, int sequence,
                                              int split, int splits) {
-    // Past L1, where an early guess could otherwise leave an old value.
+    // Bypasses L1, where the early guess in set_up() could otherwise leave a stale length.
     const std::int64_t given =
         attention.lengths_are_int64
             ? __ldcg(static_cast<const std::int64_t*>(attention.lengths) + sequence)

@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "torch_ops/copy.h"
-#include "torch_ops/runtime/context.h"
 #include "torch_ops/runtime/cuda_check.h"
 
 namespace torch_ops::copy {

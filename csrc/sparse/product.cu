@@ -53,8 +53,8 @@ void launch_spmm_tiles(const Operands<T>& operands, cudaStream_t stream) {
 template <class T>
 inline constexpr int kMostLaneElements = kIsComplex<T> ? 1 : std::min<int>(4, kPackWidth<T>);
 
-// The most, or one less if that leaves fewer lanes idle. A narrow x would be left with too few
-// lanes.
+// kMostLaneElements, or one less if that leaves fewer lanes idle. A narrow x gets fewer, or it
+// would keep too few lanes busy.
 template <class T>
 int elements_for_each_lane(std::int64_t width) {
   if (width <= 8) return width > 4 && kMostLaneElements<T> > 2 ? 2 : 1;

@@ -28,7 +28,7 @@ bool is_wide(const LinearProblem& problem) {
   return problem.out_dtype == accumulator_dtype(problem.dtype);
 }
 
-// Its best kernels for a few rows and a large weight take no addend.
+// cuBLASLt's best kernels for a few rows and a large weight take no residual.
 bool adds_faster_apart(const LinearProblem& problem) {
   return is_wide(problem) && problem.has_residual() && problem.m <= 16 &&
          problem.n * problem.k >= 8 << 20;
@@ -38,7 +38,7 @@ bool fits_one_call(const LinearGroup& group) {
   return is_one_product(group) && can_fuse(group.first()) && !adds_faster_apart(group.first());
 }
 
-// Unrounded, and with no epilogue.
+// The same product with no epilogue, and its result left unrounded.
 LinearProblem sums_of(LinearProblem problem) {
   problem.activation = Activation::kNone;
   problem.bias = problem.residual = {};

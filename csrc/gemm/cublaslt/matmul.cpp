@@ -145,13 +145,13 @@ bool may_hide_factors(const LinearProblem& problem) {
   return problem.has_residual() && size_bytes(problem.out_dtype) == 2;
 }
 
-// They lie before cuBLASLt's own workspace, which has to stay aligned.
+// Room for those factors, in front of cuBLASLt's own workspace, which has to stay aligned.
 std::size_t factor_bytes(const LinearProblem& problem) {
   return may_hide_factors(problem) ? 256 : 0;
 }
 
-// The spare SMs of a split lie in pairs in different GPCs. cuBLASLt minds only their number, and
-// suggests clusters that then fail to launch.
+// The SMs that are left over when a GPU is partitioned lie in pairs in different GPCs. cuBLASLt
+// looks only at their number, and suggests clusters that then fail to launch.
 bool has_only_pairs(const DeviceDescription& device) {
   return device.resident_clusters[2] > 0 && device.resident_clusters[kMaxClusterBlocks] == 0;
 }
@@ -166,7 +166,7 @@ bool fits_a_pair(std::uint32_t cluster) {
 bool can_fuse(const LinearProblem& problem, bool is_scaled) {
   const bool plain = !is_scaled && !problem.has_bias() && !problem.has_residual() &&
                      problem.activation == Activation::kNone;
-  // Its 16-bit kernels for odd sizes and addresses round the sums before they add anything.
+  // cuBLASLt's 16-bit kernels for odd sizes and addresses round the sums before they add anything.
   if (!plain && !problem.is_aligned() && size_bytes(problem.out_dtype) == 2) return false;
   // It takes a bias in the output's type, and never checks its alignment.
   if (problem.has_bias() &&
@@ -237,7 +237,8 @@ std::vector<cublasLtMatmulHeuristicResult_t> Matmul::heuristics_within(std::size
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, addend_layout(problem_).alignment_bytes);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem_.out.alignment_bytes);
 
-  // There is no preference for the cluster, but it suggests none larger than the target.
+  // cuBLASLt has no preference for the cluster's size, but suggests none larger than the SM count
+  // target.
   cublasLtMatmulDescOpaque_t operation = operation_;
   if (has_only_pairs_) set(operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, 2);
 

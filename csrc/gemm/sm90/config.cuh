@@ -41,6 +41,7 @@ struct Config {
   static constexpr int kLaunchRegisters = kKernels[kRow].launch_registers();
   static constexpr int kConsumerRegisters = kKernels[kRow].budget.consumer_registers;
   static constexpr bool kMovesRegisters = kConsumerRegisters > 0;
+  // What setmaxnreg leaves the producers' warpgroup once the consumers have taken theirs.
   static constexpr int kProducerRegisters =
       kLaunchRegisters + kTeams * kConsumers * (kLaunchRegisters - kConsumerRegisters);
 
@@ -63,8 +64,9 @@ struct Config {
     return (consumer * kOutputTiles + mma % kOutputTiles) * kMmaFeatures;
   }
 
-  // The tile with the rows of one of its weights as its features. A stack has both in one matrix.
-  // If it interleaves them, the "gate" is the first half of the tile's rows and "up" the second.
+  // `tile`, with its features moved to the rows that hold this weight. A gated stack has gate and
+  // up rows in one matrix. If they are interleaved, weight 0 is the first half of the rows that the
+  // tile needs, and weight 1 the second half.
   static __device__ __forceinline__ WorkTile weight_rows(const TileGrid& grid, WorkTile tile,
                                                          int weight) {
     if constexpr (kIsGrouped && kWeights == 2) {
@@ -73,7 +75,7 @@ struct Config {
     }
     return tile;
   }
-  // Which of a launch's matrices that is.
+  // The index of that weight among the launch's tensor maps.
   static __device__ __forceinline__ int matrix_of(WorkTile tile, int weight) {
     return kIsGrouped ? 0 : tile.layer + weight;
   }
@@ -90,7 +92,7 @@ struct Config {
     return kCanShareK ? layout.ring.consumers_along_k : 1;
   }
 
-  // The part of the output that it holds.
+  // The part of the output that one of a consumer's MMA tiles holds.
   static __device__ __forceinline__ WorkTile mma_tile_of(WorkTile tile, int consumer, int mma) {
     const int first = first_feature_of(consumer, mma);
     return {tile.first_feature + first, clipped_size(first, kMmaFeatures, tile.features),
@@ -122,7 +124,7 @@ __device__ __forceinline__ void sync_team(int team) {
   device::sync_threads(kTeamBarrier + team, Config::kConsumerThreads);
 }
 
-// The consumer counts within the block.
+// The four warps of one consumer, which is numbered across both teams.
 __device__ __forceinline__ void sync_consumer(int consumer) {
   device::sync_threads(kConsumerBarrier + consumer, kWarpgroupThreads);
 }

@@ -47,7 +47,7 @@ struct Layer {
   __host__ __device__ int tile_features() const { return is_gated ? kHalfRows : kTileRows; }
 };
 
-// Beyond the layer's edges, the last row and token stand in. Those sums are never stored.
+// Beyond the layer's edges, a tile reads the last row and token again. Those sums are never stored.
 struct Tile {
   const Layer& layer;
   // Blocks that read the same weights run together, so these cross DRAM once.

@@ -29,7 +29,7 @@ struct GroupedParams {
   }
 };
 
-// All threads of the grid take part.
+// Zeroes the output's rows behind the last group. All threads of the grid take part.
 template <class Element>
 __device__ __forceinline__ void zero_rows(GlobalMatrix<void> out, int first_row, Extent problem) {
 #pragma unroll 1
@@ -72,7 +72,8 @@ __global__ __maxnreg__(Config::kLaunchRegisters) void grouped_kernel(
     zero_rows<typename Config::Element>(params.epilogue.output.layers[0], scheduler.claimed_rows(),
                                         block.grid.problem);
   }
-  // The grid is for the worst routing. Its end must imply that of the previous kernel.
+  // The grid is sized for the worst routing, so a block may have no tile. It still waits, since the
+  // next kernel takes this one's end to mean that the previous one has ended too.
   if (!scheduler.has_tiles()) return wait_for_previous_kernel();
   if (block.grid.cluster.blocks() > 1) cluster::sync();
 

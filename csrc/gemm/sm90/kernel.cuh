@@ -41,7 +41,8 @@ struct KernelParams {
   }
 };
 
-// One thread.
+// Called by one thread. A stage is empty once every warp that reads it has arrived, in all the
+// blocks that fill it.
 template <class Config>
 __device__ __forceinline__ void initialize_barriers(const Block& block, int full_arrivals) {
   const int readers = Config::kTeamWarps * block.grid.cluster.multicast_blocks();
@@ -51,7 +52,7 @@ __device__ __forceinline__ void initialize_barriers(const Block& block, int full
   mbarrier::publish_initialization();
 }
 
-// `warp` counts within its team.
+// A consumer warp's loop over its team's tiles. `warp` counts within the team.
 template <class Config, class WeightPath, class Scheduler, class Epilogue>
 __device__ __forceinline__ void consume(const Block& block, int warp, WeightPath& weights,
                                         const Scheduler& scheduler, const Epilogue& epilogue) {

@@ -12,7 +12,8 @@ namespace {
 
 constexpr double kSmBytesPerUs = 24 * 1024;  // One SM's share of DRAM.
 
-// Decoding makes the gap between two kernels longer, the more so for a large weight.
+// What DRAM could deliver to each SM in the usual gap between two kernels. Decoding 8- and 12-bit
+// codes makes that gap longer, the more so for a large weight.
 int gap_bytes_per_sm(const LaunchShape& shape, const DeviceDescription& device) {
   const int bits = code_bits(shape.format.encoding);
   if (bits == 16 || bits == 4) return 44 * 1024;
@@ -80,7 +81,7 @@ OperandMaps Launch::map_x(std::size_t term) {
   return {map, map};
 }
 
-// If each weight tile is read by one cluster, or by up to 4 at the same time.
+// True if each weight tile is read by one cluster only, or by up to 4 that run at the same time.
 bool Launch::evicts_weight_first() const {
   const TileGrid& grid = shape.grid;
   if (group.is_grouped()) {
@@ -112,7 +113,8 @@ int Launch::prefetched_k_tiles() const {
           ? shape.clusters
           : std::min(grid.cluster_tiles.features, device.resident_clusters[grid.cluster.blocks()]);
   const int blocks = clusters * grid.cluster.along_features() * grid.cluster.split_k;
-  // The gated decode kernel prefetches that much of each weight, which is 1% faster.
+  // The gated decode kernel prefetches the full amount of each of its two weights, which is 1%
+  // faster.
   const KernelRow& kernel = kKernels[shape.kernel];
   const int shares = kernel.budget.max_tokens <= 32 ? kernel.weights_per_tile() : 1;
   const int bytes =
@@ -121,8 +123,8 @@ int Launch::prefetched_k_tiles() const {
                              static_cast<int>(shape.feature_bytes));
 }
 
-// The next kernel's blocks should arrive before the first of these has ended, or two of them would
-// share that SM and decode at half speed. The blocks' ends lie about this far apart.
+// The next kernel's blocks should be placed before the first of ours ends, or two of them would
+// land on that SM and decode at half speed. Our blocks end about a sixth of their K apart.
 int Launch::lead_k_tiles() const {
   const int k_tiles = shape.grid.k_tiles / shape.grid.cluster.split_k;
   return has_an_sm_for_each_block(shape, device) ? k_tiles / 6 : 0;

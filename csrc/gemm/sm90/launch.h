@@ -19,7 +19,8 @@ struct OperandMaps {
   CUtensorMap full;
   CUtensorMap edge;
 
-  // The tiles cover `tiled_rows`, which are all of the matrix's unless it has two weights.
+  // `tiled_rows` is the extent that is cut into tiles: all of the matrix's rows, or half of them if
+  // it holds both gate and up.
   static OperandMaps of(const runtime::TmaMatrix& matrix, runtime::TmaBox tile,
                         std::int64_t tiled_rows);
 
@@ -41,7 +42,8 @@ struct Launch {
   runtime::TmaMatrix dense_operand(const void* data, const MatrixLayout& layout, std::int64_t rows);
   // A weight with its third dimension, if the product is grouped.
   [[nodiscard]] runtime::TmaMatrix stacked(runtime::TmaMatrix weight) const;
-  // With quantize_x, this launches the kernel that writes a QuantizedX at `free_workspace`.
+  // x as TMA reads it. With quantize_x, this first launches the kernel that writes a QuantizedX at
+  // `free_workspace`.
   runtime::TmaMatrix x_operand();
   OperandMaps map_x(std::size_t term);
 

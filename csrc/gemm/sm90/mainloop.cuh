@@ -109,7 +109,8 @@ class Mainloop {
     wgmma::wait<0>();
   }
 
-  // The same, but they drain after each segment, which may end within a stage.
+  // Like issue_k_tiles, but the tensor cores drain after each segment, which may end within a
+  // stage.
   template <int kTokens>
   __device__ __forceinline__ void issue_segments(auto& multiplier, Accumulators& sums) {
     const RingLayout& ring = storage_.layout().ring;
@@ -137,7 +138,8 @@ class Mainloop {
     } while (k < k_tiles_);
   }
 
-  // After the k-th k-tile's wgmma group, which may stay in flight.
+  // Releases the stage that is still held, if any. The k-th k-tile's wgmma group has just been
+  // issued and may stay in flight, but all older ones have to complete.
   __device__ __forceinline__ void release_older_stage(int k) {
     if (held_slot_ < 0) return;
     wgmma::wait<1>();
@@ -145,10 +147,12 @@ class Mainloop {
     release_held_stage();
   }
 
+  // For a multiplier that leaves nothing in flight, so that each stage but the last is released at
+  // once.
   template <int kTokens>
   __device__ __forceinline__ void complete_stages(auto& multiplier, Accumulators& sums) {
     const RingLayout& ring = storage_.layout().ring;
-    // The zeros are hidden from the compiler, or it would set the first pass apart.
+    // The zeros are hidden from the compiler, or it would peel the loop's first pass.
 #pragma unroll
     for (auto& mma_tile : sums) {
 #pragma unroll
@@ -180,7 +184,8 @@ class Mainloop {
     if constexpr (Config::kIsGrouped && Config::uses_wgmma(kTokens)) tma::publish_shared_writes();
   }
 
-  // The previous tile's output may lie there, where the TMA store before the latest one reads it.
+  // The held stage may contain the previous tile's output, which the TMA store before the latest
+  // one still reads.
   static __device__ __forceinline__ void wait_for_borrowed_stage() {
     tma::wait_for_store_reads<1>();
   }

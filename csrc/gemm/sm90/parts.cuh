@@ -47,7 +47,7 @@
 //   static describe(launch, params, maps)
 //   Epilogue(block, params, maps, warp)
 //   prefetch_before_mainloop(tile)    consumers
-//   prefetch_after_loads(tile)        x's producer
+//   prefetch_after_loads(tile)        x's producer; grouped_kernel.cuh does not call it
 //   store(tile, sums, last_slot)      consumers; it may borrow that stage (see OutputBufferLayout)
 #pragma once
 

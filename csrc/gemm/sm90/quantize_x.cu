@@ -51,7 +51,7 @@ __device__ __forceinline__ Chunk load(const Job& job, int index) {
   return chunk;
 }
 
-// As bits, which order magnitudes as their values do and put NaN above all.
+// Returns the magnitude's bits. As integers, those sort like the values, with NaN above all.
 __device__ __forceinline__ std::uint32_t largest_magnitude(const Chunk& chunk) {
   std::uint32_t largest = 0;
   for (const std::uint32_t pair : chunk.pairs) largest = __vmaxu2(largest, pair & 0x7FFF7FFF);
@@ -73,7 +73,7 @@ __device__ __forceinline__ std::uint32_t largest_in_block(std::uint32_t own) {
 #endif
 }
 
-// Four neighbouring lanes hold a 4 x 4 matrix of words, a row each.
+// Transposes a 4 x 4 matrix of words, of which four neighbouring lanes hold a row each.
 __device__ __forceinline__ void transpose(std::uint32_t (&words)[4]) {
 #pragma unroll
   for (int bit = 1; bit < 4; bit *= 2) {
@@ -89,7 +89,7 @@ __device__ __forceinline__ void transpose(std::uint32_t (&words)[4]) {
   }
 }
 
-// The whole warp takes part.
+// Quantizes a chunk and stores it in the weight's column order. The whole warp takes part.
 template <class Element>
 __device__ __forceinline__ void store(const Job& job, int index, const Chunk& chunk,
                                       std::uint32_t largest_in_row) {

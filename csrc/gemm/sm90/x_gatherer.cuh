@@ -19,9 +19,10 @@ struct GatheredX {
   }
 };
 
-// Each warp takes a run of up to 64 of a tile's rows. Eight lanes copy one row of one k-tile, and a
-// warp's four eights lie along K as far as a stage reaches. A short k-tile is multiplied in less
-// time than one pass of this loop takes, so for few rows it must not go round for each.
+// Each warp takes a run of up to 64 of a tile's rows. Eight lanes copy one row of one k-tile. A
+// warp has four such sets of eight, which take neighbouring k-tiles if the stage has several, and
+// else neighbouring rows. One pass then fills a whole stage of few rows, which the tensor cores
+// would otherwise multiply faster than it is copied.
 //
 // Rows beyond the tile's keep what they held, and their sums are never stored.
 template <class Config, class Scheduler>

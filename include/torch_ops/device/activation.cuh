@@ -25,7 +25,7 @@ __device__ __forceinline__ float sigmoid_gated(float x, float exponent) {
   return x * sigmoid_of_exponent(exponent);
 }
 
-// Its derivative, given also the gate's.
+// The derivative of x * sigmoid(gate), given also the gate's derivative.
 __device__ __forceinline__ float sigmoid_gated_slope(float x, float exponent, float gate_slope) {
   const float sigmoid = sigmoid_of_exponent(exponent);
   return sigmoid * fmaf(x * (1 - sigmoid), gate_slope, 1);

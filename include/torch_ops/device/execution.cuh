@@ -1,4 +1,5 @@
-// Control over who runs when: lanes, register budgets and programmatic dependent launch.
+// Control over who runs when (lanes, register budgets, programmatic dependent launch), prefetches,
+// and single instructions that the compiler would otherwise do worse.
 #pragma once
 
 #include <cstdint>
@@ -18,14 +19,16 @@ __device__ __forceinline__ bool elect_one_lane() {
   return elected != 0;
 }
 
-// Keeps the compiler from hoisting what depends on the value out of a loop and into registers.
+// threadIdx.x, but read anew, so that the compiler cannot hoist what depends on it out of a loop
+// and hold that in registers.
 __device__ __forceinline__ int thread_index_afresh() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
 
-// A copy that stays in its branch. The compiler would turn plain ones into one select for each.
+// Hides a value from the optimiser. A copy made with it stays in its branch, where plain copies
+// would become one select for each.
 __device__ __forceinline__ float opaque(float value) {
   asm volatile("" : "+f"(value));
   return value;
@@ -40,7 +43,7 @@ __device__ __forceinline__ T* advanced(T* base, std::uint32_t count, std::uint32
   return base;
 }
 
-// With no branch, and no copy that would wait for the load.
+// A predicated load. `if` would add a branch, or a register move that waits for the load.
 __device__ __forceinline__ void load_if(bool condition, std::uint32_t& to,
                                         const std::uint32_t* global) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"

@@ -6,7 +6,7 @@
 
 namespace torch_ops::device {
 
-// Past L1, which may hold stale lines while the previous kernel still runs.
+// Bypasses L1, which may hold stale lines while the previous kernel still runs.
 __device__ __forceinline__ std::int64_t load_index(IndexVector indices, std::int64_t at) {
   if (indices.is_int64) return __ldcg(static_cast<const long long*>(indices.data) + at);
   return __ldcg(static_cast<const int*>(indices.data) + at);

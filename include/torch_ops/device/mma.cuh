@@ -25,7 +25,8 @@ __device__ __forceinline__ void multiply_in_warp(float* d, const std::uint32_t (
   }
 }
 
-// Of an 8 x 8 matrix of 16-bit elements, a pair in each lane. It makes a B of a rounded D.
+// Transposes an 8 x 8 matrix of 16-bit elements, of which each lane holds a pair. That turns one
+// product's rounded D into the next one's B.
 __device__ __forceinline__ std::uint32_t transposed_in_warp(std::uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;

@@ -60,7 +60,7 @@ __device__ __forceinline__ void load_matrices_transposed(SharedAddress row,
                : "memory");
 }
 
-// The same as they lie.
+// The same without transposing.
 __device__ __forceinline__ void load_matrices(SharedAddress row, std::uint32_t (&pairs)[4]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
@@ -83,7 +83,7 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* from,
   }
 }
 
-// 16 bytes, with no branch.
+// copy_async<16> if `condition`, predicated instead of behind a branch.
 __device__ __forceinline__ void copy_async_if(bool condition, SharedAddress to, const void* from,
                                               bool from_exists) {
   asm volatile(

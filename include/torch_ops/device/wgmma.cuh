@@ -40,8 +40,8 @@ class SwizzledOperand {
 
 using Descriptor = SwizzledOperand<128>;
 
-// A 16-bit operand that lies the other way: 16 swizzled rows, one for each element of K. A B of
-// over 64 columns goes on in boxes that lie 64 rows apart.
+// A 16-bit operand that wgmma transposes: 16 swizzled rows, one for each element of K. A B that is
+// over 64 wide continues in the next box, 64 rows further on.
 struct Transposed {
   Descriptor rows;
 

@@ -25,7 +25,7 @@ double soft_max(double norm, std::initializer_list<double> times) {
   return longest * std::pow(sum, 1 / norm);
 }
 
-// Of the mainloop for bfloat16, for one strip and k-tile, as the disassembly has them.
+// The mainloop's instructions for one strip and k-tile, counted in the bfloat16 disassembly.
 double decoding_instructions(const WeightFormat& format) {
   if (format.group_scale == GroupScale::kFloat32) return 128;
   switch (format.encoding) {
@@ -148,7 +148,7 @@ class Estimate {
 
   [[nodiscard]] double compute_us() const { return std::max(consumers_us(1), issue_us()); }
 
-  // Of the instructions, on average over a block's tiles.
+  // The tokens that a wgmma is wide, on average over a block's tiles.
   [[nodiscard]] double mma_width() const {
     const int last_tokens = (grid_.problem.tokens - 1) % grid_.tile.tokens + 1;
     const double full = kernel_.widths.for_tokens(grid_.tile.tokens);
@@ -245,7 +245,7 @@ class Estimate {
   ClusterShape cluster_;
   double sm_count_;
   int resident_;
-  // The prices are an H100's.
+  // The prices are an H100's. These two adapt them to this GPU's rates.
   double dram_slowness_;
   double tensor_us_per_token_;
 

@@ -41,7 +41,7 @@ double estimate_us(const LinearProblem& layer, std::int64_t rows, int warps,
                                std::pow(kDramSlowness * dram_us(rows, layer.k, device), 3));
 }
 
-// It has a good kernel for a single row, and otherwise multiplies 32 at a time.
+// cuBLASLt has a good kernel for a single row, and otherwise multiplies 32 at a time.
 double cublaslt_us(const LinearProblem& layer, const DeviceDescription& device) {
   const bool is_underfilled = layer.m <= 16 && layer.k < 8192;
   const double products_per_sm_us = (is_underfilled ? 12e6 : 16e6) / 132;

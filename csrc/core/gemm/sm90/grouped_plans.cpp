@@ -22,7 +22,8 @@ struct Groups {
     return {count, rows / count};
   }
 
-  // How many tiles of so many rows they fill.
+  // The expected number of tiles along the tokens, over all groups. A group's size is about
+  // normally distributed, so this averages over eight quantiles.
   [[nodiscard]] double steps(int rows_each) const {
     constexpr std::array kDeviations{-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53};
     double sum = 0;
@@ -56,7 +57,7 @@ Sm90Plan kind_of_plan(const LinearGroup& group, double mean_rows) {
   return {narrow, mean_rows <= 96 ? 128 : 192, 128, alone, /*half_sm=*/false, /*ping_pong=*/true};
 }
 
-// It only has to tell how evenly the plans of one kind load the SMs.
+// A rough estimate, which only has to tell how evenly the plans of one kind load the SMs.
 double estimate_us(const DeviceDescription& device, const Groups& groups,
                    const LaunchShape& shape) {
   constexpr double kSmBytesPerUs = 45e3;       // What one SM can pull.
@@ -87,7 +88,7 @@ double estimate_us(const DeviceDescription& device, const Groups& groups,
   return std::max(rounds * tile_us, dram_us) + kTailShare * tile_us + waves * kTileUs / 2;
 }
 
-// With the longest stages, up to the plan's own, of which enough fit.
+// Halves the plan's stage until enough stages fit. Returns whether the plan can run.
 bool lay_out_with_best_stage(const LinearGroup& group, const DeviceDescription& device,
                              Sm90Plan& plan, LaunchShape& shape) {
   for (;; plan.stage_k /= 2) {

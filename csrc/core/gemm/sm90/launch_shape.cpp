@@ -91,7 +91,7 @@ Extent tile_unit(const WeightPathKind& path) {
 }
 
 bool suits(const KernelRow& kernel, const LinearGroup& group, WeightPathKind path) {
-  path.copier_warps = kernel.weights.copier_warps;  // Any weight can do without.
+  path.copier_warps = kernel.weights.copier_warps;  // Copiers are optional, so they do not count.
   if (kernel.weights != path || kernel.is_gated() != group.is_gated() ||
       kernel.keeps_slopes() != group.first().keeps_slope ||
       kernel.is_grouped() != group.is_grouped()) {
@@ -115,7 +115,8 @@ std::optional<int> first_kernel_for(const LinearGroup& group, Extent tile, const
   return std::nullopt;
 }
 
-// Few kernels sum segments, but any plan without a split has to run. It gets the nearest of theirs.
+// Few kernels sum segments, but every plan without a split has to run. So its tile is cut down to
+// the largest that those kernels have.
 Sm90Plan cut_down_for_segments(const LinearGroup& group, const Sm90Plan& plan) {
   const KernelRow& kernel = *std::ranges::find_if(kKernels, [&](const KernelRow& each) {
     return each.weights.sums_segments && each.is_gated() == group.is_gated();
@@ -214,7 +215,7 @@ const char* fit(const LinearGroup& group, const DeviceDescription& device, const
   shape.kernel = *kernel;
 
   const int cluster_tiles = grid.cluster_tile_count();
-  // A grouped block takes long to start, so two on an SM loop over tiles too.
+  // A grouped kernel's block is slow to start, so it loops over tiles even on half an SM.
   const bool is_persistent = (!plan.half_sm || group.is_grouped()) && split_k == 1;
   const int places = (plan.half_sm ? 2 : 1) * resident_clusters;
   shape.clusters = is_persistent ? std::min(cluster_tiles, places) : cluster_tiles;

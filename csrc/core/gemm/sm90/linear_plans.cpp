@@ -62,7 +62,8 @@ void for_each_candidate(const LinearGroup& group, const DeviceDescription& devic
       if (narrower_would_do || (cluster.along_tokens > 1 && tokens >= problem.m)) continue;
       const bool is_narrow = token_steps > 1 && tokens < narrow_below_tokens;
       const auto with_features = [&](int features, std::int64_t waves) {
-        // Narrow tiles serve to fill one wave. So does splitting K, unless invariance asks for it.
+        // Narrow tiles and split-K only serve to fill a single wave, unless batch invariance asks
+        // for the split.
         if (waves > 1 && (is_narrow || (cluster.split_k > 1 && !problem.batch_invariant))) return;
         for (const int stage_k : {64, 128, 256, 512}) {
           if (((waves > 1 && problem.m > kMostDecodeTokens) || problem.keeps_slope) &&

@@ -10,7 +10,7 @@ namespace {
 constexpr int kStmatrixTokens = 16;
 constexpr int kLeastPassTokens = 32;
 
-// All but the number of stages.
+// Fills in all of the RingLayout but the number of stages.
 RingLayout lay_out_stage(const StorageNeeds& needs, int k_tiles) {
   const Extent tile = needs.grid.tile;
   RingLayout ring{};

@@ -26,7 +26,7 @@ using HalfTile = wgmma::Fragment[kHalfTileSteps];
 template <int kVectors>
 using Codes = std::uint32_t[kVectors][4];
 
-// The end of a packed weight, which consumers read straight from global memory.
+// A packed weight's ROWS and ESCAPES sections, which consumers read straight from global memory.
 struct PackedRows {
   const char* data;
   int strips;

@@ -6,7 +6,8 @@
 
 namespace torch_ops::sm90 {
 
-// Unless kLeavesTiny, for a group's scale to make up for, the pairs are the codes' own values.
+// With kLeavesTiny, bfloat16 pairs stay 2^120 too small, which the group's scale makes up for.
+// Otherwise the pairs are the codes' own values.
 template <class Element, bool kLeavesTiny>
 struct Float8Values {
   using Pair = ElementPair<Element>;
@@ -29,7 +30,7 @@ struct Float8Values {
 
 template <class Element>
 struct DecodersOf<WeightEncoding::kFloat8, Element> {
-  // 448 times a scale below 2^7 is a float16.
+  // Scales are boosted to below 2^7 for float16, so that e4m3's largest, 448, times one still fits.
   using Scales = Float32Scales<Element, ElementPair<Element>::kIsHalf ? 6 : 112>;
 
   static __device__ __forceinline__ void choose(WeightFormat format, auto run) {

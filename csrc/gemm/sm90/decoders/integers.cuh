@@ -1,6 +1,6 @@
-// int8 and int4. A byte in the low bits of a 16-bit float is that many of the smallest subnormal,
-// in bfloat16 too, whose first binade has the same spacing. So one fma makes it an ordinary number
-// and takes the zero point off, exactly.
+// int8 and int4. A byte b in the low bits of a 16-bit float reads as b times the smallest
+// subnormal. That holds for bfloat16's 7-bit mantissa too, since its first normal numbers have the
+// same spacing. So one fma makes it an ordinary number and takes the zero point off, exactly.
 #pragma once
 
 #include "gemm/sm90/decoders/scales.cuh"

@@ -6,8 +6,8 @@
 
 namespace torch_ops::sm90 {
 
-// A warp's walk through its strip's escapes. Whatever it waits for stalls the whole warpgroup. So
-// it holds a window of them, one in each lane, and has the next window on its way.
+// A warp's walk through its strip's escapes. Waiting for a load would stall the whole warpgroup. So
+// the warp holds a window of escapes, one in each lane, and has already requested the next window.
 class Escapes {
  public:
   __device__ __forceinline__ void begin(const Strip& strip, int lane) {

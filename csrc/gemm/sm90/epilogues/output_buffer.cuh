@@ -19,7 +19,8 @@ template <class Config, int kOutputs>
 class OutputBuffer {
   using Element = typename Config::Element;
   using Accumulators = typename Config::Accumulators;
-  // Of an unaligned matrix, in flight from each thread. Ping-pong has few registers to spare.
+  // How many elements of an unaligned matrix each thread has in flight. Ping-pong has few registers
+  // to spare.
   static constexpr int kBatchElements = Config::kIsPingPong ? 4 : 8;
 
  public:
@@ -39,7 +40,7 @@ class OutputBuffer {
     } while (Config::kIsPingPong && first < tile.tokens);
   }
 
-  // With value_of(MMA tile, index of the sum).
+  // Fills the buffer with value_of(MMA tile, index of the sum).
   template <class ValueOf>
   __device__ __forceinline__ void fill_with(ValueOf value_of) const {
     fill_pairs</*kAddsResidual=*/false>(value_of);
@@ -175,6 +176,8 @@ class OutputBuffer {
     });
   }
 
+  // Calls visit(for_each_in_batch) for each batch of this thread's pieces. That function in turn
+  // calls its argument with (index in the batch, address in the buffer, pointer into `matrix`).
   template <class Piece, class Value, class Data, class Visit>
   __device__ __forceinline__ void for_each_batch(GlobalMatrix<Data> matrix, Visit visit) const {
     constexpr int kFeatures = sizeof(Piece) / sizeof(Element);
@@ -243,7 +246,7 @@ class OutputBuffer {
   int warp_;
   WorkTile tile_;  // This pass's part.
   int last_slot_;
-  int skipped_tokens_;  // By earlier passes.
+  int skipped_tokens_;  // Those that earlier passes stored.
   int lane_offset_;
 };
 

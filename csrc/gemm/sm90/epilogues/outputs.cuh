@@ -32,8 +32,8 @@ void describe_outputs(const Launch& launch, OutputParams<kOutputs>& params,
   const TileGrid& grid = launch.shape.grid;
   const std::span<const LinearProblem> outputs = launch.group.outputs();
   params.is_aligned = launch.shape.has_aligned_outputs;
-  // TMA stores pay when there is a next tile to get on with. Their box is a whole MMA tile wide,
-  // and would reach into the next group's rows.
+  // TMA stores pay off when the block has a next tile to get on with. But a box has a fixed size,
+  // so it would overwrite the neighbour of a ragged MMA tile, or the next group's rows.
   params.uses_tma =
       params.is_aligned && !launch.group.is_grouped() && outputs[0].out_dtype == outputs[0].dtype &&
       grid.cluster_tile_count() > launch.shape.clusters && grid.tile.features % kMmaFeatures == 0 &&

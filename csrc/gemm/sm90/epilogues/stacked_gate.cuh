@@ -1,5 +1,5 @@
-// The gate of a stack whose matrices hold gate and up rows together, with biases, rounded to 16
-// bits. Config::weight_rows says which rows a consumer's two MMA tiles are.
+// The gated epilogue of a grouped product, whose matrices hold gate and up rows together and may
+// have biases. Config::weight_rows says which rows a consumer's two MMA tiles are.
 #pragma once
 
 #include "gemm/sm90/epilogues/output_buffer.cuh"
@@ -68,9 +68,10 @@ class StackedGateEpilogue {
     for_each([](float& gate, float up) { gate *= up; });
   }
 
-  // Lanes that are 4 apart hold the gates and the ups of the same outputs. They trade, so that one
-  // has both of the first MMA tile, and the other both of the second. That leaves the outputs in an
-  // order that stmatrix cannot undo, so they go straight to memory.
+  // With interleaved rows, a lane holds only gates or only ups, and the lane 4 away holds their
+  // partners. The two swap, so that one has both sums of the first MMA tile, and the other those of
+  // the second. stmatrix cannot undo the order that this leaves, so the outputs go straight to
+  // memory.
   __device__ __forceinline__ void store_interleaved(WorkTile tile, const Accumulators& sums) const {
     const GlobalMatrix<void>& out = params_.output.layers[0];
     const int row = Config::first_feature_of(consumer(), 0) + thread_feature();

@@ -1,5 +1,5 @@
-// activation(sums + bias) + residual: rounded once to 16 bits, or left in fp32. Of these, siblings
-// have only their biases.
+// activation(sums + bias) + residual: rounded once to 16 bits, or left in fp32. Sibling layers take
+// a bias each, and none of the rest.
 #pragma once
 
 #include "gemm/sm90/epilogues/fp32_output.cuh"
@@ -41,8 +41,9 @@ class StandardEpilogue {
     prefetch_bias<Config>(params_.biases[tile.layer], tile, Config::consumer_of(warp_));
   }
 
-  // The residual arrives while the remaining stages are multiplied. Any earlier, and the operands
-  // would push it out again. With ping-pong x's warp has no time for this, and the team has.
+  // The residual reaches L2 while the remaining stages are multiplied. Any earlier, and the
+  // operands would push it out again. With ping-pong x's warp is too busy, so store_biased
+  // prefetches it instead.
   __device__ __forceinline__ void prefetch_after_loads(WorkTile tile) const {
     if constexpr (!Config::kIsPingPong) prefetch_residual<kWarpThreads>(tile);
   }

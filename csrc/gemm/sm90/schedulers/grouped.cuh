@@ -39,7 +39,7 @@ class GroupedScheduler {
   __device__ __forceinline__ GroupedScheduler(const Block& block, const Params& params)
       : block_(block), grid_(block.grid), params_(params), table_(block.storage.group_table()) {}
 
-  // One warp. All that follows needs a block barrier after it.
+  // Called by one warp. The block must sync before it calls any of the functions below.
   __device__ __forceinline__ void fill_table() const {
     if (warp_lane() == 0) boundary(0) = {0, 0};
     if (is_unsorted()) {
@@ -74,7 +74,8 @@ class GroupedScheduler {
   }
 
  private:
-  // Groups keep the order of their first pairs, and a group's pairs their own.
+  // Each lane takes one pair. Groups are ordered by their first pairs, and within a group the pairs
+  // keep their order.
   __device__ __forceinline__ void sort_pairs() const {
     const Routing& routing = params_.routing;
     const bool exists = warp_lane() < grid_.problem.tokens;
@@ -102,7 +103,7 @@ class GroupedScheduler {
     const int first = warp_lane() * params_.entries_per_lane;
     const int end = first + params_.entries_per_lane;
     int row = 0;
-    // Four loads at once, since each takes longer than all else here.
+    // Four loads in flight at once, since their latency outweighs all else here.
 #pragma unroll 1
     for (int batch = first; batch < end; batch += 4) {
       int offsets[4];
@@ -130,7 +131,8 @@ class GroupedScheduler {
     for (int entry = first; entry < end; ++entry) boundary(entry + 1).step += earlier_steps;
   }
 
-  // The whole warp calls it.
+  // The whole warp calls it. One vote finds the lane whose run of entries holds the tile, and a
+  // second one the entry.
   __device__ __forceinline__ WorkTile tile(int index) const {
     const int step = index / grid_.cluster_tiles.features;
     const int run = params_.entries_per_lane;

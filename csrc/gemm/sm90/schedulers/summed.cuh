@@ -1,5 +1,5 @@
 // One output that is the sum of several products. Their k-tiles are numbered end to end, and TMA
-// fills each one's last with zeros, so only the producers know where one ends.
+// pads each product's last one with zeros, so only the producers need to know where a product ends.
 #pragma once
 
 #include <algorithm>

@@ -6,7 +6,8 @@
 
 namespace torch_ops::sm90 {
 
-// How an operand lies: here as [N, K], so that one box holds a k-tile of all of a tile's features.
+// An Order says how an operand lies in memory. This one is [N, K], so one box holds a k-tile of all
+// of a tile's features. transposed.cuh has the other.
 struct RowMajor {
   using Maps = OperandMaps;
 

@@ -144,7 +144,7 @@ class Float8Weights : public PackedLoader<Config, Scheduler> {
   }
 
  private:
-  // Of this thread's first feature. The other's is 8 further.
+  // The row factor of this thread's first feature. That of its second is 8 further.
   __device__ __forceinline__ const float* row_factor(WorkTile tile, int consumer, int mma) const {
     return this->own_strip(tile, consumer, mma).template row_values<float>() + warp_lane() / 4;
   }

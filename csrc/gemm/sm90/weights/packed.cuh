@@ -67,7 +67,7 @@ class PackedMultiplier {
       decode(k, 0, halves[0]);
       multiply<kTokens>(sums, x, 0, halves[0]);
       decode(k, 1, halves[1]);
-      // Loading the last one again is cheaper than a branch.
+      // After the last k-tile this loads it again, which is cheaper than a branch.
       load_k_tile(min(k + turns_.step, last));
       multiply<kTokens>(sums, x, 1, halves[1]);
       k_tile.advance(turns_.step);
@@ -103,7 +103,7 @@ class PackedMultiplier {
     }
   }
 
-  // wgmma needs only to be told where it lies.
+  // x's k-tile: a descriptor for wgmma, or the fragments themselves for mma.sync.
   template <int kTokens>
   __device__ __forceinline__ auto load_x(KTile k_tile) const {
     if constexpr (kUsesWgmma<kTokens>) {

@@ -13,8 +13,9 @@ namespace torch_ops::sm90 {
 struct PackedStage : PackedStageLayout {
   int code_tile_bytes;  // Of 64 columns of all strips.
   int group_bytes;      // Of one strip.
-  // A k-tile k has the groups from (k >> group_shift) * groups_per_step on, and each such step has
-  // step_bytes. Only groups of 32 come two to a step, one for each half.
+  // The groups of scales change in steps along K. The k-th k-tile is in step k >> group_shift,
+  // which takes step_bytes. A step is one group, except that groups of 32 come two to a step, one
+  // for each half of the k-tile.
   int group_shift;
   int groups_per_step;
   int step_bytes;
@@ -170,7 +171,7 @@ class PackedLoader {
             params_.format.has_zero_points};
   }
 
-  // This warp's, in one of its consumer's MMA tiles.
+  // This warp's strip in one of its consumer's MMA tiles.
   __device__ __forceinline__ Strip own_strip(WorkTile tile, int consumer, int mma) const {
     const int first = Config::first_feature_of(consumer, mma) / packed::kStripRows;
     return strip_of(tile, Config::weight_of(mma),
@@ -197,7 +198,8 @@ class PackedLoader {
     return row / packed::kStripRows;
   }
 
-  // What the consumers read from global memory when they begin a tile. A lane takes a strip.
+  // Prefetches what the consumers read from global memory when they begin a tile. Each lane takes a
+  // strip.
   __device__ __forceinline__ void prefetch_rows(WorkTile tile) const {
     const int strip = warp_lane();
     if (strip * packed::kStripRows < tile.features) {

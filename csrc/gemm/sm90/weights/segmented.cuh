@@ -13,7 +13,8 @@ class SegmentedMultiplier : public DenseMultiplier<Config> {
  public:
   __device__ __forceinline__ SegmentedMultiplier(int consumer, int segments)
       : DenseMultiplier<Config>{consumer}, segments_(segments) {
-    // A split starts from +0. Only -0 leaves all bits of a wide sibling's one segment as they are.
+    // Split-K adds its partial sums to +0, so this does too. A sibling with a single segment must
+    // keep its sums' very bits, and only adding to -0 also keeps the sign of a zero.
     const float zero = segments > 1 ? 0.0F : -0.0F;
     for_each_total([&](int mma, int i) { totals_[mma][i] = zero; });
   }

@@ -21,7 +21,7 @@ inline std::int64_t float8_slice_rows(const LinearProblem& problem) {
   return std::min(problem.n, round_up(ceil_div(problem.n, ceil_div(problem.n, most)), 256));
 }
 
-// For a packed weight that the Hopper kernel takes. Null if there is none.
+// Why cuBLASLt cannot run this packed layer, or null. It must be one that the Hopper kernel takes.
 inline const char* float8_obstacle(const LinearGroup& group) {
   const LinearProblem& problem = group.first();
   if (!problem.quantize_x || problem.weight_format.has_groups()) {

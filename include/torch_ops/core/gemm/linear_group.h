@@ -10,7 +10,7 @@
 
 namespace torch_ops {
 
-// In one launch. Each makes the kernel's argument half a kilobyte longer.
+// The most layers in one launch. Each makes the kernel's argument half a kilobyte longer.
 inline constexpr int kMaxLayers = 4;
 
 // The layers of one launch. Each has a weight of its own.
@@ -40,7 +40,7 @@ class LinearGroup {
   [[nodiscard]] std::int64_t weight_rows(const LinearProblem& layer) const {
     return stack_.gate_rows == GateRows::kNone ? layer.n : 2 * layer.n;
   }
-  // Only then do the layers not read the same x.
+  // Only in a summed group does each layer have an x of its own.
   [[nodiscard]] bool is_summed() const { return kind_ == Kind::kSummed; }
   // Only the 16-bit Hopper kernel takes these.
   [[nodiscard]] bool is_for_training() const { return is_summed() || first().keeps_slope; }

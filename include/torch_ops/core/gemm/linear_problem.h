@@ -45,8 +45,8 @@ struct LinearProblem {
   bool allow_tf32 = false;
   MatrixLayout x{};
   MatrixLayout weight{};    // If it is packed, the stride is its size in bytes.
-  MatrixLayout bias{};      // Only its alignment counts. Left as it is, there is no bias.
-  MatrixLayout residual{};  // Never transposed. Left as it is, there is no residual.
+  MatrixLayout bias{};      // Only its alignment counts. The default means no bias.
+  MatrixLayout residual{};  // Never transposed. The default means no residual.
   MatrixLayout out{};       // Never transposed.
   WeightFormat weight_format{};
   bool quantize_x = false;  // For an fp8 weight: see sm90/quantized_x.h.

@@ -118,7 +118,7 @@ class Decoder {
     while (1 << group_shift_ < job.layout.format.group_size) ++group_shift_;
   }
 
-  // For another matrix of a stack.
+  // The decoder of the matrix that lies `bytes` further on in a stack.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE Decoder further(std::int64_t bytes) const {
     Decoder other = *this;
     other.codes_ += bytes;
@@ -128,7 +128,7 @@ class Decoder {
     return other;
   }
 
-  // For another part of the weight.
+  // The same decoder for other rows and columns, and another destination.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE Decoder aimed_at(Range rows, Range columns, Element* out,
                                                        std::int64_t out_stride) const {
     Decoder other = *this;
@@ -150,8 +150,8 @@ class Decoder {
            (column - job_.columns.begin);
   }
 
-  // From a multiple of kChunkColumns on. Where a lossless weight has an escape, the value is wrong
-  // until write_escape replaces it.
+  // The values from `column` on, which is a multiple of kChunkColumns. Where a lossless weight has
+  // an escape, the value is wrong until write_escape replaces it.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE Chunk chunk(std::uint64_t row, std::uint64_t column) const {
     if (job_.layout.is_lossless()) return lossless_chunk(row, column);
     float codes[kChunkColumns];

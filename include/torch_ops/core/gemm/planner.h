@@ -32,10 +32,11 @@ struct LayerKind {
   bool batch_invariant;
 };
 
-// Why choose_plan never gives such a layer to the Hopper kernel. If null, that kernel gets every
-// group, and a single layer at all sizes but those where cuBLASLt is faster.
-// Some things depend on the call: a few rows of float32 may go to their own kernel, and so may an
-// unaligned transposed weight with many. A transposed weight goes to cuBLASLt if x is unaligned.
+// Why choose_plan sends such a layer to cuBLASLt whatever its sizes, or null. If null, the Hopper
+// kernel gets every group, and a single layer at all sizes but those where cuBLASLt is faster. A
+// call can still differ in three ways: few rows of float32 may go to the float32 kernel, an
+// unaligned transposed weight goes to the Hopper kernel if x has many rows, and any transposed
+// weight goes to cuBLASLt if x is unaligned.
 const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device);
 
 struct PlanChoice {

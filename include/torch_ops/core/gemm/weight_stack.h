@@ -6,7 +6,8 @@
 
 namespace torch_ops {
 
-// Where a gated stack's matrices, which have two rows for each output, keep the gate's.
+// A gated stack's matrices have a gate row and an up row for each output. This says which rows are
+// the gate's.
 enum class GateRows : std::uint8_t { kNone, kFirstHalf, kEven };
 
 // gpt-oss's gate is (clamp(up, -limit, limit) + 1) * g * sigmoid(this * g), g = min(gate, limit).
@@ -17,7 +18,7 @@ struct WeightStack {
   std::int64_t matrix_stride_bytes = 0;
   std::int64_t bias_stride = 0;
   GateRows gate_rows = GateRows::kNone;
-  float gate_limit = 0;  // If positive, that gate takes the activation's place.
+  float gate_limit = 0;  // If positive, gpt-oss's gate replaces the activation.
 
   bool operator==(const WeightStack&) const = default;
 };
@@ -40,13 +41,13 @@ struct Routing {
   // Or else the group of each of up to kMostUnsortedPairs pairs, which become the rows in an order
   // that follows from these values alone. A pair with no valid group gets no row.
   IndexVector pair_groups{};
-  int pairs_per_token = 0;            // If positive, x has tokens instead of those rows.
+  int pairs_per_token = 0;            // If positive, pair p reads row p / pairs_per_token of x.
   std::int32_t* pair_rows = nullptr;  // If given, it receives each pair's row, or -1.
 
   // The stream's previous kernel is a grouped product that read this routing and did not write it.
   // That one has waited for the routing, so this launch can read it while that one runs.
   bool is_settled = false;
-  bool zeroes_unclaimed_rows = false;  // Those of `out` behind the last group.
+  bool zeroes_unclaimed_rows = false;  // The rows of `out` behind the last group's.
 };
 
 }  // namespace torch_ops

@@ -17,10 +17,11 @@ struct GroupBoundary {
 };
 
 struct GroupTable {
-  // For unsorted pairs, each of which is an entry: empty, unless it is the first of its group.
+  // With offsets, each group is an entry. With unsorted pairs each pair is one: the first pair of a
+  // group stands for the whole group, and the others are empty. Only pairs use these two arrays.
   int entry_groups[kMostUnsortedPairs];
   int row_tokens[kMostUnsortedPairs];
-  // Entry e reaches from boundary e to boundary e + 1. The array goes on for all entries.
+  // Entry e reaches from boundary e to boundary e + 1. The array continues behind the struct.
   GroupBoundary boundaries[1];
 
   static constexpr int bytes_for(int groups) {

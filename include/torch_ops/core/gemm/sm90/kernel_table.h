@@ -25,10 +25,10 @@ TORCH_OPS_HOST_DEVICE constexpr int k_tile_depth(Operands operands) {
 // Each value names a file in csrc/gemm/sm90/weights, schedulers or epilogues.
 struct WeightPathKind {
   Operands operands = Operands::kDense;
-  int copier_warps = 0;  // That stand in for TMA where it cannot address a weight.
+  int copier_warps = 0;  // They load a weight that TMA cannot address.
   bool is_transposed = false;
   bool has_transposed_x = false;
-  bool sums_segments = false;  // One after the other: see segments.h.
+  bool sums_segments = false;  // One block sums the segments in turn: see segments.h.
 
   bool operator==(const WeightPathKind&) const = default;
 };
@@ -54,9 +54,9 @@ enum class EpilogueKind : std::uint8_t {
 // the cluster and the split are run-time arguments.
 struct RegisterBudget {
   int consumers;      // Warpgroups that multiply one tile.
-  int mma_tiles;      // For each of them.
+  int mma_tiles;      // For each consumer.
   int max_tokens;     // A multiple of 16.
-  int blocks_per_sm;  // That the registers must allow.
+  int blocks_per_sm;  // How many blocks must fit the registers of an SM.
   // With setmaxnreg, what a consumer thread has once the producers gave up theirs; else 0.
   int consumer_registers = 0;
   int teams = 1;  // Sets of such consumers. Two take turns with the block's tiles.
@@ -98,6 +98,7 @@ struct KernelRow {
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr int max_features() const {
     return budget.consumers * budget.mma_tiles / weights_per_tile() * kMmaFeatures;
   }
+  // Whether two consumers can take turns with one MMA tile's k-tiles: see consumers_along_k.
   [[nodiscard]] TORCH_OPS_HOST_DEVICE constexpr bool can_share_k() const {
     return weights.operands == Operands::kDecoded && budget.consumers == 2 &&
            budget.mma_tiles == 1 && budget.blocks_per_sm > 1;
@@ -128,6 +129,8 @@ struct KernelRow {
 inline constexpr auto kKernels = [] {
   using enum SchedulerKind;
   using enum EpilogueKind;
+  // The numbers are a RegisterBudget {consumers, mma_tiles, max_tokens, blocks_per_sm, ...}, and
+  // then MmaWidths {least, step}.
   return std::array{
       // Decode. Its code is short, which counts when it has to come from DRAM.
       KernelRow{kUnalignedWeights, kOneLayer, kStandard, {1, 1, 32, 2}},
@@ -151,11 +154,11 @@ inline constexpr auto kKernels = [] {
       KernelRow{kDenseWeights, kSiblings, kBias, {3, 1, 192, 1, 152}},
       KernelRow{kDenseWeights, kSiblings, kBias, {2, 2, 192, 1, 240}},
 
-      // Each of these is many kernels, so they have fewer widths. Only the shortest launches are
-      // worth a row for one layer alone.
+      // Each of these rows is compiled for every format, so they have fewer widths. A siblings' row
+      // also runs one layer, and only the shortest launches gain enough for a row of their own.
       KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 1, 64, 2}, {8, 16}},
       KernelRow{kPackedWeights, kSiblings, kBias, {2, 1, 64, 2}, {8, 16}},
-      // A wide layer in one block for each SM, which loads them all alike.
+      // For a wide layer: one block on each SM, so that all SMs have the same load.
       KernelRow{kPackedWeights, kOneLayer, kStandard, {2, 2, 32, 1}, {8, 16}},
       KernelRow{kPackedWeights, kSiblings, kStandard, {2, 1, 256, 1, 240}, {96, 32}},
       KernelRow{kPackedWeights, kSiblings, kStandard, {3, 1, 128, 1}, {64, 32}},

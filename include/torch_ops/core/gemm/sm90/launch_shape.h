@@ -46,17 +46,18 @@ Extent tile_unit(const LinearGroup& group);
 // Into how many segments batch invariance cuts this layer's K, or 1.
 int segments_of(const LinearProblem& layer);
 
-// Among the kernels that take these layers; 0 if none does.
+// The most tokens in a tile of any kernel that takes these layers, or 0 if none does.
 int widest_tile_tokens(const LinearGroup& group);
 
 // Why no Sm90Plan can run this type, or this problem; else null.
 const char* obstacle(DType dtype, const DeviceDescription& device);
 const char* obstacle(const LinearGroup& group, const DeviceDescription& device);
 
-// Why this plan cannot, or null, in which case `shape` is filled in.
+// Why this plan cannot run the problem. If it can, returns null and fills in `shape`.
 const char* lay_out(const LinearGroup& group, const DeviceDescription& device, const Sm90Plan& plan,
                     LaunchShape& shape);
 
+// In elements, of an operand that is copied to the workspace.
 std::int64_t repacked_stride(const LinearProblem& problem);
 
 }  // namespace torch_ops::sm90

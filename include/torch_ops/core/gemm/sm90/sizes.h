@@ -17,8 +17,9 @@ inline constexpr int kTileK = 64;
 inline constexpr int kFloat8TileK = 128;  // The same bytes, where both operands are e4m3.
 inline constexpr int kMostStageK = 512;
 inline constexpr int kSwizzleRowBytes = 128;
-inline constexpr int kTransposedBoxRows = 64;  // Such a row of a transposed operand has that many.
-inline constexpr int kMmaKBytes = 32;          // Of such a row, what one wgmma multiplies.
+// The features, or tokens, in a swizzled row of a transposed operand.
+inline constexpr int kTransposedBoxRows = 64;
+inline constexpr int kMmaKBytes = 32;  // What one wgmma multiplies of a swizzled row.
 inline constexpr int kSwizzleAlignmentBytes = 8 * kSwizzleRowBytes;
 
 // An SM has 228 KiB, of which the driver keeps 1 KiB for each block.

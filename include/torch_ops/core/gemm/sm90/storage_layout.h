@@ -63,7 +63,7 @@ struct PackedStageLayout {
 // Where a block receives the partial sums of the fragments that it finishes under split-K.
 struct PartialsLayout {
   int offset;
-  int fragments;       // That each block finishes, of each MMA tile.
+  int fragments;       // How many of each MMA tile a block finishes.
   bool overlays_ring;  // If there is no room behind it.
 };
 
