@@ -11,13 +11,13 @@ namespace {
 
 using namespace packed;
 
-// A block writes a patch: one strip by a quarter of a span. It goes along the rows a thread to a
+// A block writes one strip by a quarter of a span. It goes along the rows a thread to a
 // chunk, so that half a warp stores one run of bytes. L1 gathers the codes, which all of a
 // k-tile's threads read from the same few lines.
 constexpr int kRowThreads = 16;
 constexpr int kThreads = kStripRows * kRowThreads;
-constexpr int kPatchesPerSpan = 4;
-constexpr int kPatchColumns = kSpanTiles * kTileColumns / kPatchesPerSpan;
+constexpr int kBlocksPerSpan = 4;
+constexpr int kBlockColumns = kSpanTiles * kTileColumns / kBlocksPerSpan;
 
 template <class Element>
 __device__ __forceinline__ void store_chunk(const typename Decoder<Element>::Chunk& chunk,
@@ -40,12 +40,12 @@ __device__ __forceinline__ void store_chunk(const typename Decoder<Element>::Chu
 
 template <class Element>
 __global__ __launch_bounds__(kThreads) void unpack_kernel(
-    const __grid_constant__ Decoder<Element> decoder, unsigned patches_per_strip) {
+    const __grid_constant__ Decoder<Element> decoder, unsigned blocks_per_strip) {
   const Unpacking& job = decoder.job();
-  const std::int64_t strip = job.rows.begin / kStripRows + blockIdx.x / patches_per_strip;
-  const std::int64_t patch = job.columns.begin / kPatchColumns + blockIdx.x % patches_per_strip;
-  const Range columns{max(patch * kPatchColumns, job.columns.begin),
-                      min((patch + 1) * kPatchColumns, job.columns.end)};
+  const std::int64_t strip = job.rows.begin / kStripRows + blockIdx.x / blocks_per_strip;
+  const std::int64_t block = job.columns.begin / kBlockColumns + blockIdx.x % blocks_per_strip;
+  const Range columns{max(block * kBlockColumns, job.columns.begin),
+                      min((block + 1) * kBlockColumns, job.columns.end)};
 
   const std::int64_t row = strip * kStripRows + threadIdx.x / kRowThreads;
   if (job.rows.contains(row)) {
@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kThreads) void unpack_kernel(
   __syncthreads();  // An escape replaces what another thread wrote.
 #pragma unroll 1
   for (std::int64_t index = threadIdx.x; index < decoder.escape_capacity(); index += kThreads) {
-    decoder.write_escape(strip, patch / kPatchesPerSpan, index, columns);
+    decoder.write_escape(strip, block / kBlocksPerSpan, index, columns);
   }
 }
 
@@ -73,11 +73,11 @@ std::int64_t pieces_touched(Range range, int piece_size) {
 
 void launch_unpack(const Unpacking& job, cudaStream_t stream) {
   if (job.rows.size() == 0 || job.columns.size() == 0) return;
-  const std::int64_t patches_per_strip = pieces_touched(job.columns, kPatchColumns);
-  const std::int64_t patches = pieces_touched(job.rows, kStripRows) * patches_per_strip;
-  require(patches <= std::numeric_limits<int>::max(), "too many values to unpack at once");
+  const std::int64_t blocks_per_strip = pieces_touched(job.columns, kBlockColumns);
+  const std::int64_t blocks = pieces_touched(job.rows, kStripRows) * blocks_per_strip;
+  require(blocks <= std::numeric_limits<int>::max(), "too many values to unpack at once");
   device::with_element_type(job.dtype, [&]<class Element>(Element) {
-    unpack_kernel<<<patches, kThreads, 0, stream>>>(Decoder<Element>(job), patches_per_strip);
+    unpack_kernel<<<blocks, kThreads, 0, stream>>>(Decoder<Element>(job), blocks_per_strip);
   });
   runtime::check(cudaGetLastError(), "launch the unpacking kernel");
 }

@@ -13,7 +13,7 @@ constexpr int kThreads = 256;
 constexpr int kRowsAtOnce = 8;
 
 // One thread's elements of a matrix: a few rows of one column.
-struct Strip {
+struct ColumnPart {
   std::int64_t first_row;
   std::int64_t column;
   int rows;
@@ -55,19 +55,19 @@ __global__ __launch_bounds__(kThreads) void separate_epilogue_kernel(LinearProbl
   const Sum bias = pointers.bias ? Sum(static_cast<const Bias*>(pointers.bias)[column]) : Sum(0);
   for (std::int64_t first = (blockIdx.y * blockDim.y + threadIdx.y) * kRowsAtOnce;
        first < problem.m; first += gridDim.y * blockDim.y * kRowsAtOnce) {
-    const Strip strip{first, column,
-                      static_cast<int>(min(problem.m - first, std::int64_t{kRowsAtOnce}))};
+    const ColumnPart part{first, column,
+                          static_cast<int>(min(problem.m - first, std::int64_t{kRowsAtOnce}))};
     Sum values[kRowsAtOnce] = {};
     Sum scales[kRowsAtOnce] = {};
     Out addends[kRowsAtOnce] = {};
-    strip.for_each(sums, sums_stride, [&](int i, Sum sum) { values[i] = sum; });
-    strip.for_each(factors, sums_stride, [&](int i, Sum factor) { scales[i] = factor; });
-    strip.for_each(static_cast<const Out*>(pointers.residual), problem.residual.stride,
-                   [&](int i, Out addend) { addends[i] = addend; });
+    part.for_each(sums, sums_stride, [&](int i, Sum sum) { values[i] = sum; });
+    part.for_each(factors, sums_stride, [&](int i, Sum factor) { scales[i] = factor; });
+    part.for_each(static_cast<const Out*>(pointers.residual), problem.residual.stride,
+                  [&](int i, Out addend) { addends[i] = addend; });
 #pragma unroll
     for (Sum& value : values) value += bias;
     activate_all(problem.activation, values);
-    strip.for_each(static_cast<Out*>(pointers.out), problem.out.stride, [&](int i, Out& out) {
+    part.for_each(static_cast<Out*>(pointers.out), problem.out.stride, [&](int i, Out& out) {
       out = Out(values[i] * (factors ? scales[i] : Sum(1)) + Sum(addends[i]));
     });
   }
