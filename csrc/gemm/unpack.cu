@@ -11,9 +11,9 @@ namespace {
 
 using namespace packed;
 
-// A block writes one strip by a quarter of a span. It goes along the rows a thread to a
-// chunk, so that half a warp stores one run of bytes. L1 gathers the codes, which all of a
-// k-tile's threads read from the same few lines.
+// A block writes one strip by a quarter of a span. Each thread takes a chunk, so that half a warp
+// stores one run of a row. L1 gathers the codes, which all of a k-tile's threads read from the same
+// few lines.
 constexpr int kRowThreads = 16;
 constexpr int kThreads = kStripRows * kRowThreads;
 constexpr int kBlocksPerSpan = 4;

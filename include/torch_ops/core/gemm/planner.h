@@ -35,7 +35,7 @@ struct LayerKind {
 // Why choose_plan sends such a layer to cuBLASLt whatever its sizes, or null. If null, the Hopper
 // kernel gets every group, and a single layer at all sizes but those where cuBLASLt is faster. A
 // call can still differ in three ways: few rows of float32 may go to the float32 kernel, an
-// unaligned transposed weight goes to the Hopper kernel if x has many rows, and any transposed
+// unaligned transposed weight may go to the Hopper kernel if x has many rows, and any transposed
 // weight goes to cuBLASLt if x is unaligned.
 const char* why_always_cublaslt(LayerKind kind, const DeviceDescription& device);
 

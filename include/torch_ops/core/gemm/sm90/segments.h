@@ -10,8 +10,8 @@
 
 namespace torch_ops::sm90 {
 
-// One block's pass over K takes about 1.2 ns for each element, and reading the whole weight takes N
-// / 1750 times as long. K is cut if the pass is longer by more than the 4 us that cuBLAS takes to
+// One block's pass over K takes about 1.2 ns for each element, and reading the whole weight takes
+// N / 1750 times as long. K is cut if the pass is longer by more than the 4 us that cuBLAS takes to
 // start. These numbers decide bits, so they are the same on every GPU.
 constexpr int invariant_segments(std::int64_t n, std::int64_t k) {
   const bool is_narrow = n < 1750 && (1750 - n) * k > 6'000'000;
