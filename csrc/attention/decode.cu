@@ -348,7 +348,7 @@ Schedule schedule_for(const DecodeAttention& attention, cudaStream_t stream) {
 }  // namespace
 }  // namespace attention
 
-const char* decode_attention_obstacle(const DecodeAttention& attention, cudaStream_t /*stream*/) {
+const char* decode_attention_obstacle(const DecodeAttention& attention) {
   if (attention::launcher_for(attention) == nullptr) {
     return "the attention kernel takes float16 and bfloat16, with heads of 64, 96, 128 or 256";
   }
@@ -383,7 +383,7 @@ std::size_t decode_attention_workspace_bytes(const DecodeAttention& attention,
 void launch_decode_attention(const DecodeAttention& attention, void* workspace,
                              cudaStream_t stream) {
   using namespace attention;
-  if (const char* why = decode_attention_obstacle(attention, stream)) fail(why);
+  if (const char* why = decode_attention_obstacle(attention)) fail(why);
   if (is_empty(attention)) return;
   Params params{attention, schedule_for(attention, stream),
                 static_cast<int>(attention.q_heads / attention.kv_heads), workspace};

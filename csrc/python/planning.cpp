@@ -43,8 +43,7 @@ void bind_kernel_table(py::module_& module) {
                              [](const KernelRow& row) { return row.budget.max_tokens; })
       .def_property_readonly("blocks_per_sm",
                              [](const KernelRow& row) { return row.budget.blocks_per_sm; })
-      .def_property_readonly("is_gated",
-                             [](const KernelRow& row) { return row.weights_per_tile() == 2; })
+      .def_property_readonly("is_gated", &KernelRow::is_gated)
       .def_property_readonly("has_siblings", [](const KernelRow& row) {
         return row.scheduler == sm90::SchedulerKind::kSiblings;
       });

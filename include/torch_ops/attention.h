@@ -65,7 +65,7 @@ struct DecodeAttention {
 
 // Why the kernel cannot take it, or null. It takes float16 and bfloat16, head sizes 64, 96, 128 and
 // 256, caches whose tokens are aligned to 16 bytes, and compute capability 8.0 or later.
-const char* decode_attention_obstacle(const DecodeAttention& attention, cudaStream_t stream);
+const char* decode_attention_obstacle(const DecodeAttention& attention);
 
 std::size_t decode_attention_workspace_bytes(const DecodeAttention& attention, cudaStream_t stream);
 

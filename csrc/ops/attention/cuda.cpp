@@ -66,7 +66,7 @@ class Launch {
     if (out_.numel() == 0 || attention_.capacity == 0) return std::nullopt;
     return naming_the_op(op_, [&]() -> std::optional<Tensor> {
       const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-      const char* obstacle = decode_attention_obstacle(attention_, stream);
+      const char* obstacle = decode_attention_obstacle(attention_);
       if (obstacle == nullptr && !has_contiguous_heads_) {
         obstacle = "it needs caches whose last dimension is contiguous";
       }
