@@ -17,8 +17,8 @@ inline constexpr int kLineBytes = 128;
 template <int kThreads>
 class Prefetchers {
  public:
-  // They are the last of the first wave. The first arrive while the previous kernel still has DRAM
-  // to itself, and would just delay it.
+  // Only the first wave's last blocks prefetch. Earlier ones arrive while the previous kernel
+  // still needs all of DRAM, and would just delay it.
   Prefetchers(std::int64_t blocks, int inputs, cudaStream_t stream) {
     constexpr int kSmThreads = 2048;
     constexpr int kBytesPerSm = 48 << 10;

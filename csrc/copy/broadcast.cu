@@ -4,6 +4,7 @@
 #include "torch_ops/device/multimem.cuh"
 #include "torch_ops/runtime/context.h"
 #include "torch_ops/runtime/cuda_check.h"
+#include "torch_ops/runtime/launch.h"
 
 namespace torch_ops::copy {
 namespace {
@@ -22,9 +23,7 @@ __global__ void broadcast_kernel(float4* multicast, const float4* from, std::siz
 void launch_broadcast(void* multicast, const void* from, std::size_t bytes, cudaStream_t stream) {
   const std::size_t count = bytes / sizeof(float4);
   if (count == 0) return;
-  cudaFuncAttributes code{};
-  runtime::check(cudaFuncGetAttributes(&code, broadcast_kernel), "load the broadcast");
-  if (code.ptxVersion < 90)
+  if (runtime::portable_code_capability() < 90)
     throw UnsupportedError("TORCH_CUDA_ARCH_LIST left 9.0 out of this build");
   const int blocks = std::min<std::size_t>(ceil_div(count, kThreads), runtime::sm_count(stream));
   broadcast_kernel<<<blocks, kThreads, 0, stream>>>(static_cast<float4*>(multicast),

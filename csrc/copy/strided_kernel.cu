@@ -34,9 +34,9 @@ __global__ __launch_bounds__(kThreads) void strided_copy_kernel(
   }
 }
 
-// Turns a pinned address into the device's for it.
+// Turns a pinned address into the device's for it. Returns whether it was a pinned one.
 template <class Void>
-bool is_on_host(Void*& address) {
+bool map_to_device(Void*& address) {
   if (address == nullptr) return false;
   cudaPointerAttributes attributes{};
   runtime::check(cudaPointerGetAttributes(&attributes, address), "look up an address");
@@ -48,8 +48,8 @@ bool is_on_host(Void*& address) {
 // `pattern` is 16 bytes, for a region without `from`.
 void launch(Region region, const void* pattern, cudaStream_t stream) {
   if (region.loop.count == 0) return;
-  const bool writes_host = is_on_host(region.to);
-  const bool crosses_to_host = is_on_host(region.from) || writes_host;
+  const bool writes_host = map_to_device(region.to);
+  const bool crosses_to_host = map_to_device(region.from) || writes_host;
   const auto addresses =
       reinterpret_cast<std::uintptr_t>(region.to) | reinterpret_cast<std::uintptr_t>(region.from);
   int unit_bytes = region.element_bytes;

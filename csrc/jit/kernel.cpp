@@ -15,7 +15,7 @@ using runtime::driver;
 
 constexpr int kPlainSharedBytes = 48 << 10;
 constexpr int kPortableClusterBlocks = 8;
-constexpr int kMaxClusterBlocks = 16;
+constexpr int kMaxNonPortableClusterBlocks = 16;
 constexpr dim3 kMaxGrid(std::numeric_limits<int>::max(), 65535, 65535);
 constexpr dim3 kMaxBlock(1024, 1024, 64);
 
@@ -78,9 +78,12 @@ void Kernel::OnDevice::allow_shared_bytes(std::int64_t bytes) {
 void Kernel::OnDevice::allow_cluster(const dim3& cluster, const dim3& grid) {
   if (!has_clusters)
     throw UnsupportedError("clusters need a GPU of compute capability 9.0 or later");
-  check_within("cluster", cluster, {kMaxClusterBlocks, kMaxClusterBlocks, kMaxClusterBlocks});
-  require(volume(cluster) >= 1 && volume(cluster) <= kMaxClusterBlocks,
-          "expected a cluster of 1 to ", kMaxClusterBlocks, " blocks, got ", volume(cluster));
+  check_within(
+      "cluster", cluster,
+      {kMaxNonPortableClusterBlocks, kMaxNonPortableClusterBlocks, kMaxNonPortableClusterBlocks});
+  require(volume(cluster) >= 1 && volume(cluster) <= kMaxNonPortableClusterBlocks,
+          "expected a cluster of 1 to ", kMaxNonPortableClusterBlocks, " blocks, got ",
+          volume(cluster));
   if (fixed_cluster && (cluster.x != fixed_cluster->x || cluster.y != fixed_cluster->y ||
                         cluster.z != fixed_cluster->z)) {
     fail("expected the cluster of its __cluster_dims__, ", text(*fixed_cluster), ", got ",

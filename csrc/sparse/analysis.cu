@@ -19,7 +19,8 @@ __device__ void report(std::uint64_t& first, std::int64_t position) {
 
 __global__ void clear_kernel(Findings* findings) { *findings = {}; }
 
-// The first blocks cut, since a binary search takes longest, and the others go through the rows.
+// The first blocks find the tiles' bounds, as that binary search takes longest. The rest check
+// rows.
 __global__ __launch_bounds__(kThreads) void analyse_rows_kernel(Csr csr, Pattern pattern,
                                                                 Findings* findings,
                                                                 int cutting_blocks) {

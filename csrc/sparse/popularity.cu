@@ -15,7 +15,7 @@ constexpr int kSamples = 1 << 21;
 constexpr int kThreadEntries = 16;
 
 struct Ballot {
-  std::uint64_t winners[kMaxPopularColumns];  // The votes above the column.
+  std::uint64_t winners[kMaxPopularColumns];  // votes << 32 | column
   std::uint32_t votes[kSamples];              // By a hash, so rare columns share a counter.
 
   __device__ std::uint32_t& votes_for(std::uint32_t column) {

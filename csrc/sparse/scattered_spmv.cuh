@@ -124,7 +124,7 @@ __global__ __launch_bounds__(kMaxTeams<T>* kSpmvThreads, 1) void scattered_spmv_
       if (threadIdx.x < tile.pieces) prefetch_to_l1(tile.row_starts + threadIdx.x);
       const unsigned next = index + (run_tiles > blockDim.y ? blockDim.y : gridDim.x * run_tiles);
       if (threadIdx.x == 32 && next < tiles) prefetch_to_l1(operands.pattern.tile_starts + next);
-      sync_team();  // The last tile's rows are done with its products.
+      sync_team();  // The previous tile's products have all been read.
       if (tile.entries > 0 && popular.places > 0) {
         multiply_unstaged<true>(operands, tile, popular, storage.products);
       } else if (tile.entries > 0) {

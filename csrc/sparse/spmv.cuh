@@ -48,7 +48,8 @@ class Spmv {
   }
 
   // Calls use(slot, its element of x) for up to kSpmvGathers slots, once all are asked for. Beyond
-  // the end it loads the last one again: short of predicates, ptxas would wait in between.
+  // the end it loads the last one again: with a predicate for each load, ptxas would run out of
+  // them, and wait between the loads.
   template <int kStep, class XAt, class Use>
   static __device__ __forceinline__ void gather(XAt x_at, int first, int end, Use use) {
     const int left = end - first;
@@ -111,7 +112,7 @@ __global__ __launch_bounds__(kSpmvThreads, kSpmvBlocks<T>) void spmv_kernel(
   wait_for_previous_kernel();
   // Any earlier, and a chain of small products fills the SMs with blocks that only wait.
   let_next_kernel_start();
-  // Nothing can start until a tile's bounds are known, so those of two waves on are asked for now.
+  // A block can do nothing without its tile's bounds, so prefetch those of one two waves later.
   if (const unsigned later = blockIdx.x + 3000; later < gridDim.x && threadIdx.x == 32) {
     prefetch_to_l2(operands.pattern.tile_starts + later);
   }

@@ -140,7 +140,7 @@ __global__ void shrink_kernel(Level small, Level large) {
   store(small, at, average);
 }
 
-// Moving an element only takes a type of its size. Those that are averaged are these very ones.
+// A copy needs only a type of the right size. Mipmaps average exactly these three types.
 template <class Function>
 void with_element(const Level& level, Function function) {
   if (level.format.channel_bytes == 1) return function(std::uint8_t{});
