@@ -83,6 +83,25 @@ def test_in_place(writing, functional, shapes, device):
         assert_equal(tensors[0], expected, dims)
 
 
+@pytest.mark.parametrize(
+    ("writing", "reference"),
+    [
+        (scale_, torch.mul),
+        (lambda y, a: saxpy_(y, a, y), lambda y, a: y + a * y),
+        (lambda y, a: saxpy_(y, y[0, 0], y + a), lambda y, a: y + y[0, 0] * (y + a)),
+    ],
+)
+def test_gradients_pass_through_a_write_by_a_batch_of_factors(writing, reference, device):
+    tensors = [
+        ternary(*shape, dtype=torch.float32, device=device).requires_grad_()
+        for shape in [(2, 3, 4, 5), (2, 3)]
+    ]
+    result = torch.vmap(torch.vmap(lambda y, a: writing(y.clone(), a)))(*tensors)
+    results = result, torch.vmap(torch.vmap(reference))(*tensors)
+    assert_equal(*results)
+    assert_equal(*(torch.autograd.grad(each.square().sum(), tensors) for each in results))
+
+
 def test_a_batch_is_one_call(device):
     x, weight = ternary(2, 3, 4, 8, device=device), ternary(8, 8, device=device)
     layers = torch.vmap(torch.vmap(lambda x: saxpy(scale(x, 2), 3, gemm(x, weight))))
@@ -107,3 +126,6 @@ def test_autocast_takes_mixed_dtypes(op, device):
     with torch.autocast(device, torch.bfloat16):
         for pair in [(narrow, wide.float()), (wide.float(), narrow)]:
             assert_equal(torch.vmap(op)(*pair), torch.stack([*map(op, *pair)]))
+        for pair in [(narrow, wide.long()), (wide.long(), narrow)]:
+            with pytest.raises(RuntimeError, match="int64"):
+                torch.vmap(op)(*pair)

@@ -13,16 +13,17 @@ _ops = torch.ops.torch_ops
 
 
 def _one_result(op: Op, in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
-    """A member's, on the meta device. So the op checks its arguments as the caller sees them."""
-    # Autocast comes after these rules and passes the meta device by, so this widens as it would.
-    dtypes = [each.dtype for each in args if isinstance(each, Tensor)]
+    """Runs one member of the batch on the meta device, so that errors show the caller's shapes."""
+    # Autocast skips meta tensors, so its widening of the floating-point ones is imitated here.
+    floats = [each.dtype for each in args if isinstance(each, Tensor) and each.is_floating_point()]
     is_cast = not args[0].is_meta and torch.is_autocast_enabled(args[0].device.type)
-    dtype = functools.reduce(torch.promote_types, dtypes) if is_cast else None
+    widest = functools.reduce(torch.promote_types, floats) if is_cast and floats else None
 
     def member(value: Any, dim: int | None) -> Any:
         if not isinstance(value, Tensor):
             return value
         shape = [size for index, size in enumerate(value.shape) if index != dim]
+        dtype = widest if value.is_floating_point() else None
         return value.new_empty(shape, dtype=dtype, device="meta")
 
     return op(*map(member, args, in_dims))
@@ -53,7 +54,7 @@ def _gemm(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]
 
 
 def _dot(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
-    """Not by gemm, which follows the TF32 setting and cannot widen its result."""
+    """Multiplies and sums, since gemm follows the TF32 setting and cannot widen its result."""
     dtype = _one_result(_ops.dot.default, in_dims, args).dtype
     wide = torch.promote_types(dtype, torch.float32)
     x, y = (batch_first(args[index].to(wide), in_dims[index], info.batch_size) for index in (0, 1))
@@ -71,7 +72,10 @@ def _elementwise(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any
     if in_dims[1] is not None:
         # Every member is read before any is written, since they may share memory.
         functional = getattr(_ops, op._opname.removesuffix("_")).Tensor
-        args[0].movedim(in_dims[0], 0).copy_(one_by_one(functional, size, in_dims, args))
+        # Autograd may save the inputs, which the write changes. Under an outer vmap,
+        # requires_grad cannot tell whether it does.
+        inputs = tuple(each.clone() for each in args) if torch.is_grad_enabled() else args
+        args[0].movedim(in_dims[0], 0).copy_(one_by_one(functional, size, in_dims, inputs))
         return None, None
     first, *others = (batch_first(args[i], in_dims[i], size) for i in range(0, len(args), 2))
     return op(first, args[1], *others), None if is_in_place else 0
