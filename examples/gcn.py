@@ -7,6 +7,8 @@ a paper's name, its features and its class, and each of the .cites file beside i
 """
 
 import argparse
+import codecs
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,21 +28,39 @@ class Graph(NamedTuple):
 
 
 def fields_of(path: Path) -> list[list[str]]:
-    return [line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
+    """The words of each line, without blank lines and # comments."""
+    data = path.read_bytes()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell saves.
+    try:
+        lines = data.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise ValueError(f"expected {path} to be text in UTF-8 or UTF-16") from None
+    return [words for words in map(str.split, lines) if words and not words[0].startswith("#")]
 
 
 def read_graph(content: Path) -> Graph:
-    papers, citations = fields_of(content), fields_of(content.with_suffix(".cites"))
+    cites = content.with_suffix(".cites")
+    papers, citations = fields_of(content), fields_of(cites)
     if len({*map(len, papers)}) != 1 or len(papers[0]) < 3:
         raise ValueError(f"expected a name, as many features and a class in each line of {content}")
     if {*map(len, citations)} != {2}:
-        raise ValueError(f"expected two names in each line of {content.with_suffix('.cites')}")
+        raise ValueError(f"expected two names in each line of {cites}")
+    name, count = Counter(paper[0] for paper in papers).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"{content} lists the paper {name} twice")
+    class_sizes = Counter(paper[-1] for paper in papers)
+    if max(class_sizes.values()) <= LABELS_PER_CLASS:
+        raise ValueError(f"no class has over {LABELS_PER_CLASS} papers, so none is left to test on")
     nodes = {paper[0]: index for index, paper in enumerate(papers)}
-    class_names = sorted({paper[-1] for paper in papers})
+    class_names = sorted(class_sizes)
     features = torch.tensor([[*map(float, paper[1:-1])] for paper in papers])
+    if not features.isfinite().all():
+        raise ValueError(f"expected finite features in {content}")
     # CiteSeer cites papers that it does not list.
     pairs = [(nodes[a], nodes[b]) for a, b in citations if a != b and a in nodes and b in nodes]
-    edges = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).t()
+    if not pairs:
+        raise ValueError(f"no line of {cites} names two papers of {content}")
+    edges = torch.tensor(pairs).t()
     return Graph(
         F.normalize(features, p=1),
         torch.tensor([class_names.index(paper[-1]) for paper in papers]),
@@ -49,7 +69,7 @@ def read_graph(content: Path) -> Graph:
 
 
 def normalized_adjacency(edge_index: Tensor, nodes: int) -> CsrMatrix:
-    """With a loop at each node, and each edge divided by the root of both of its ends' degrees."""
+    """GCN's D^-1/2 (A + I) D^-1/2, where D holds the degrees of A + I."""
     loops = torch.arange(nodes, device=edge_index.device).expand(2, -1)
     edges = torch.cat([edge_index, loops], 1)
     weights = edges[1].bincount().rsqrt()[edges].prod(0)
@@ -73,7 +93,7 @@ class Gcn(torch.nn.Module):
 
 
 def train(model: torch.nn.Module, graph: Graph, adjacency: object, epochs: int) -> float:
-    """On the first papers of each class. Returns the accuracy on all others."""
+    """Trains on the first papers of each class, and returns the accuracy on all others."""
     is_in_class = F.one_hot(graph.classes)
     is_labelled = (is_in_class.cumsum(0) * is_in_class).sum(1) <= LABELS_PER_CLASS
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
