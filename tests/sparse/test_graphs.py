@@ -102,13 +102,19 @@ def test_heads_with_y_and_out(device):
         spmm(a, x, out=expected.mT)
     with pytest.raises(RuntimeError, match=r"expected y to broadcast to \[30, 4, 3\], got \[12\]"):
         spmm(a, x, x.new_ones(12))
+    with pytest.raises(RuntimeError, match=r"x of shape \[50, \.\.\.\] .* got \[4, 50, 3\]"):
+        spmm(a, x.transpose(0, 1))
+    with pytest.raises(TypeError, match="expected a CsrMatrix or a sparse tensor as a"):
+        spmm(x.sum(), x)
 
 
 def test_the_operator_compiles_into_one_graph_for_every_width(device):
     a = CsrMatrix.from_edge_index(*random_graph(device), shape=SHAPE).prepare(transpose=True)
 
     def network(x):
-        return a.T @ (a @ x).relu(), x[:, 0].t() @ a.T
+        rows = x[:, 1].t()
+        rows @= a.T
+        return a.T @ (a @ x).relu(), x[:, 0].t() @ a.T, rows
 
     torch.compiler.reset()
     compiled = torch.compile(network, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -116,7 +122,45 @@ def test_the_operator_compiles_into_one_graph_for_every_width(device):
         for width in (4, 9):
             x = integers(SOURCES, 2, width, device=device)
             assert_equal(compiled(x), network(x))
-    assert our_calls(lambda: compiled(x)) == {"spmm": 3}
+    assert our_calls(lambda: compiled(x)) == {"spmm": 4}
+
+
+def as_coo(edge_index, values):
+    return torch.sparse_coo_tensor(edge_index.flip(0), values, SHAPE, check_invariants=True)
+
+
+def as_csr(edge_index, values):
+    targets, order = edge_index[1].sort()
+    starts = torch.searchsorted(targets, torch.arange(TARGETS + 1, device=targets.device))
+    return starts, edge_index[0, order], values[order], SHAPE
+
+
+BUILDERS = {
+    "from_edge_index": lambda *graph: CsrMatrix.from_edge_index(*graph, shape=SHAPE),
+    "constructor": lambda *graph: CsrMatrix(*as_csr(*graph)),
+    "from_torch": lambda *graph: CsrMatrix.from_torch(as_coo(*graph)),
+    "to": lambda edges, values: BUILDERS["constructor"](edges, values.double()).to(torch.float32),
+    "copy": lambda *graph: copy.copy(BUILDERS["from_edge_index"](*graph)),
+}
+
+
+@pytest.mark.parametrize("builder", BUILDERS)
+def test_a_compiled_function_builds_a_matrix_for_each_batch(builder, device):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, *graph: BUILDERS[builder](*graph) @ x, backend="aot_eager")
+    for edges in (400, 37):
+        edge_index, values = random_graph(device, edges)
+        x = integers(SOURCES, 2, 3, device=device).requires_grad_()
+        results = compiled(x, edge_index, values), passed_messages(edge_index, values, x)
+        assert_equal(*results)
+        assert_equal(*(torch.autograd.grad(each.square().sum(), (x, values)) for each in results))
+
+
+def test_a_conversion_that_changes_nothing_stays_in_the_graph(device):
+    edge_index, values = random_graph(device)
+    a, x = CsrMatrix.from_edge_index(edge_index, values, shape=SHAPE), integers(50, device=device)
+    compiled = torch.compile(lambda x: a.to(x.device) @ x, fullgraph=True, backend="aot_eager")
+    assert_equal(compiled(x), passed_messages(edge_index, values, x))
 
 
 def test_the_operator_compiles_if_dynamo_came_first():
@@ -149,6 +193,31 @@ def citations(tmp_path):
 def test_the_example_learns_from_the_edges(citations):
     output = run_python("-m", "examples.gcn", str(citations)).stdout
     assert float(re.search(r"accuracy (.*)%", output)[1]) > 97
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_example_reads_comments_and_powershells_encoding(encoding, citations):
+    expected = gcn.read_graph(citations)
+    for path in (citations, citations.with_suffix(".cites")):
+        path.write_text(f"# Saved by hand\n{path.read_text('utf-8-sig')}", encoding)
+    assert_equal(gcn.read_graph(citations), expected)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "change", "message"),
+    [
+        (".cites", lambda data: data.replace(b"p", b""), "no line of .*cites names two papers"),
+        (".content", lambda data: data + data[3:], "lists the paper p0 twice"),
+        (".content", lambda data: data.replace(b" 0 ", b" nan ", 1), "expected finite features"),
+        (".content", lambda data: b"\n".join(data.splitlines()[:60]), "none is left to test on"),
+        (".content", lambda data: b"PK\x03\x04\xdf" + data, "content to be text"),
+    ],
+)
+def test_the_example_refuses_a_graph_that_it_would_misread(suffix, change, message, citations):
+    path = citations.with_suffix(suffix)
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        gcn.read_graph(citations)
 
 
 @pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="PyG cannot be imported without TorchScript")

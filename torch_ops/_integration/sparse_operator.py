@@ -1,4 +1,4 @@
-"""Has Dynamo trace a CsrMatrix's ``@``, where it would break its graph.
+"""Makes Dynamo trace ``@`` and ``@=`` with a CsrMatrix, which would otherwise break the graph.
 
 A ``__torch_function__`` is the public way, but Dynamo hands it ``a @ x`` as ``x @ a``.
 """
@@ -17,7 +17,7 @@ def _is_matrix(variable: Any) -> bool:
 
 
 def _trace_operator(original: Any, builtin: Any, args: Any, kwargs: Any) -> Any:
-    if builtin.fn is operator.matmul and len(args) == 3:
+    if builtin.fn in (operator.matmul, operator.imatmul) and len(args) == 3:
         translator, (left, right), _ = args
         if _is_matrix(left):
             return left.call_method(translator, "__matmul__", [right], {})

@@ -96,11 +96,18 @@ def check_values(values: Tensor, col_indices: Tensor) -> None:
         )
 
 
-def check_heads(shape: Sequence[int], x: Tensor, y: Tensor | None, out: Tensor | None) -> None:
-    """What flattening the dimensions behind the first would hide from the operator."""
+def check_heads(sides: Sequence[int], x: Tensor, y: Tensor | None, out: Tensor | None) -> None:
+    """Checks the shapes as the caller gave them. The operator sees them only flattened to 2-D."""
     for name, tensor in [("x", x), ("y", y), ("out", out)]:
         if tensor is not None:
             check_dense("spmm", name, tensor)
+    rows, columns = sides
+    if x.shape[0] != columns:
+        raise RuntimeError(
+            f"spmm: expected x of shape [{columns}, ...] for a matrix of shape {[rows, columns]}, "
+            f"got {[*x.shape]}"
+        )
+    shape = (rows, *x.shape[1:])
     if out is not None and out.shape != shape:
         raise RuntimeError(f"spmm: expected out of shape {[*shape]}, got {[*out.shape]}")
     if y is not None:

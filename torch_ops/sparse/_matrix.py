@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torch_ops import _ops
 from torch_ops._numbers import plain_factors
+from torch_ops.packing._tracing import outside_graphs
 from torch_ops.sparse._arguments import (
     check_dense,
     check_edges,
@@ -45,6 +46,7 @@ class CsrMatrix:
     __array_ufunc__ = None  # Else NumPy would take it for a scalar in a @ array.
     _base: "CsrMatrix | None" = None  # Of a view, the matrix that it was taken from.
 
+    @outside_graphs
     def __init__(
         self, crow_indices: Tensor, col_indices: Tensor, values: Tensor, shape: Sequence[int]
     ) -> None:
@@ -55,6 +57,7 @@ class CsrMatrix:
         self._is_transposed = self._is_conjugated = False
 
     @classmethod
+    @outside_graphs
     def from_torch(cls, matrix: Tensor) -> "CsrMatrix":
         """From a two-dimensional sparse tensor in CSR, CSC or COO layout."""
         check_sparse(matrix)
@@ -62,6 +65,7 @@ class CsrMatrix:
         return cls(csr.crow_indices(), csr.col_indices(), csr.values(), csr.shape)
 
     @classmethod
+    @outside_graphs
     def from_scipy(
         cls,
         matrix: "sparray | spmatrix",
@@ -91,6 +95,7 @@ class CsrMatrix:
         )
 
     @classmethod
+    @outside_graphs
     def from_edge_index(
         cls, edge_index: Tensor, values: Tensor | None = None, *, shape: Sequence[int]
     ) -> "CsrMatrix":
@@ -173,14 +178,12 @@ class CsrMatrix:
         ``transpose=True`` includes the products of ``T`` and ``H``, and the dense side's gradient.
         """
         if (transpose or self._is_transposed) and self._storage.transpose is None:
-            build = self._storage.prepare_transpose
-            (torch.compiler.disable(build) if is_dynamo_compiling() else build)()
+            self._storage.prepare_transpose()
         return self
 
     def update_values_(self, values: Tensor) -> "CsrMatrix":
         """Copies in new values, in the order of the first, for the matrix and all its views."""
-        update = self._storage.update_values
-        (torch.compiler.disable(update) if is_dynamo_compiling() else update)(values)
+        self._storage.update_values(values)
         return self
 
     # Dynamo reaches these through _integration/sparse_operator.py.
@@ -206,6 +209,7 @@ class CsrMatrix:
         shared = self._plain_csr() if self._base is None else {"base": self._base}
         return shared | self._orientation()
 
+    @outside_graphs
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle of release 0.1.0 has called the constructor, and holds only the orientation.
         if "base" in state:
@@ -230,6 +234,7 @@ class CsrMatrix:
     def _orientation(self) -> dict[str, Any]:
         return {"_is_transposed": self._is_transposed, "_is_conjugated": self._is_conjugated}
 
+    @outside_graphs
     def _plain_csr(self) -> dict[str, Any]:
         """Not the analysed form, which may differ in another release."""
         storage = self._storage
@@ -288,10 +293,11 @@ def spmm(
     x may have more dimensions, such as ``[nodes, heads, channels]``. The sum runs over its first.
     """
     has_heads = isinstance(x, Tensor) and x.dim() > 2 and not x.is_nested
-    if not (has_heads and isinstance(a, (CsrMatrix, Tensor))):
+    if not has_heads:
         return _multiply("spmm", a, x, y, alpha, beta, backend, out)
+    a = _as_matrix("spmm", a)
+    check_heads(a.shape, x, y, out)
     shape = (a.shape[0], *x.shape[1:])
-    check_heads(shape, x, y, out)
     flat_y = None if y is None else y.expand(shape).flatten(1)
     flat_out = None if out is None else out.flatten(1)
     flat = _multiply("spmm", a, x.flatten(1), flat_y, alpha, beta, backend, flat_out)
@@ -317,12 +323,7 @@ def _multiply(
     backend: Backend,
     out: Tensor | None,
 ) -> Tensor:
-    if not isinstance(a, CsrMatrix):
-        if not isinstance(a, Tensor) or a.layout is torch.strided:
-            raise TypeError(
-                f"{name}: expected a CsrMatrix or a sparse tensor as a, got {kind_of(a)}"
-            )
-        a = CsrMatrix.from_torch(a)
+    a = _as_matrix(name, a)
     needs_transpose = a._is_transposed or (
         isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
     )
@@ -344,6 +345,14 @@ def _multiply(
     op = getattr(torch.ops.torch_ops, name if out is None else f"{name}_out").default
     returned: Tensor = op(*outs, x, y, *plain_factors(name, alpha, beta), *rest)
     return returned if out is None else out
+
+
+def _as_matrix(op: str, a: CsrMatrix | Tensor) -> CsrMatrix:
+    if isinstance(a, CsrMatrix):
+        return a
+    if not isinstance(a, Tensor) or a.layout is torch.strided:
+        raise TypeError(f"{op}: expected a CsrMatrix or a sparse tensor as a, got {kind_of(a)}")
+    return CsrMatrix.from_torch(a)
 
 
 def _view(matrix: CsrMatrix, is_transposed: bool, is_conjugated: bool) -> CsrMatrix:

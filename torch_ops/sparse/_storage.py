@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_ops import _ops
+from torch_ops.packing._tracing import outside_graphs
 from torch_ops.sparse._arguments import check_dense, check_values
 from torch_ops.sparse._entry_order import in_stored_order
 from torch_ops.sparse._gradient_source import leaf_or_none
@@ -51,19 +52,23 @@ class Storage:
         return _ops.decode_pattern(self.pattern, self.rows, self.columns, len(self.values))
 
     def to(self, *args: Any, **kwargs: Any) -> "Storage":  # noqa: ANN401
+        # An empty slice lets Tensor.to parse the arguments without copying anything.
+        empty = self.values.detach()[:0]
+        converted = empty.to(*args, **kwargs)
+        return self if converted is empty else self._copy_like(converted)
+
+    @outside_graphs
+    def _copy_like(self, like: Tensor) -> "Storage":
+        if self.values.is_complex() and not like.is_complex():
+            raise RuntimeError(
+                f"CsrMatrix: {like.dtype} would drop the imaginary parts of {self.values.dtype}"
+            )
         with torch.inference_mode(False), torch.enable_grad():
-            like = self.values[:0]
-            if (converted := like.to(*args, **kwargs)) is like:
-                return self
-            if like.is_complex() and not converted.is_complex():
-                raise RuntimeError(
-                    f"CsrMatrix: {converted.dtype} would drop the imaginary parts of {like.dtype}"
-                )
-            rows, columns = (each.to(converted.device) for each in self.coordinates())
-            starts, values = row_starts(rows, self.rows), self.values.to(converted)
+            rows, columns = (each.to(like.device) for each in self.coordinates())
+            starts, values = row_starts(rows, self.rows), self.values.to(like)
             copy = Storage(starts, columns, values, self.rows, self.columns)
             copy.leaf = self.leaf
-            copy.order = None if self.order is None else self.order.to(converted.device)
+            copy.order = None if self.order is None else self.order.to(like.device)
         if self.transpose:
             copy.prepare_transpose()
         return copy
@@ -78,6 +83,7 @@ class Storage:
         ]
         return sum(each.nbytes for each in kept if each is not None)
 
+    @outside_graphs
     def prepare_transpose(self) -> None:
         with _TRANSPOSING, torch.inference_mode(False):
             if self.transpose is not None:
@@ -103,6 +109,7 @@ class Storage:
                 values, *self._analyse(starts, rows[order], self.columns, self.rows)
             )
 
+    @outside_graphs
     def update_values(self, values: Tensor) -> None:
         check_dense("update_values_", "values", values)
         expected, got = (f"{[*v.shape]} {v.dtype} on {v.device}" for v in (self.values, values))
