@@ -1,18 +1,14 @@
-"""What PyTorch's own functions do with a packed weight, but for sharding it."""
+"""Aliases and copies of a packed weight, and the few ways in which PyTorch may read one."""
 
 import functools
 import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from torch_ops.packing import _products
-from torch_ops.packing._contents import Contents, Plain
-from torch_ops.packing._rounding import round_to_codes
-from torch_ops.packing._tracing import has_values, is_traced
+from torch_ops.packing._contents import Contents
+from torch_ops.packing._tracing import is_traced
 from torch_ops.packing._weight import PackedWeight, check_dtype, implements, overrides, refusal
 
 aten = torch.ops.aten
@@ -155,92 +151,6 @@ def _is_shared(weight: PackedWeight) -> bool:
     return bool(weight._data.is_shared())
 
 
-def _write(function: Any, target: Tensor, *args: object, **kwargs: object) -> Any:
-    """Autograd would make the weight a node of a trainable source's graph."""
-    with torch._C.DisableTorchFunctionSubclass():
-        if isinstance(target, PackedWeight):
-            args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-        return function(target, *args, **kwargs)
-
-
-for _function in (Tensor.copy_, Tensor.__setitem__, aten.copy_, aten.copy_.default):
-    overrides(_function)(functools.partial(_write, _function))
-
-
-@implements(aten.copy_.default)
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if not isinstance(target, PackedWeight):
-        assert isinstance(source, PackedWeight)
-        return target.copy_(source.unpack(), non_blocking)
-    contents = target._contents
-    if contents.source is not None and contents.source() is not None:
-        raise RuntimeError(
-            "PackedWeight.copy_: a shard is a copy, so the weight that it came from would not "
-            "change. Copy into that whole weight, or into the shard's .clone()."
-        )
-    if isinstance(source, PackedWeight) and source.shape != target.shape:
-        raise RuntimeError(
-            f"PackedWeight.copy_: expected a source of shape {[*target.shape]}, "
-            f"got {[*source.shape]}"
-        )
-    if not isinstance(source, Tensor):
-        source = torch.tensor(source, dtype=target.dtype, device=target.device)
-    new = _fitted(target, source)
-    # A view cannot change the scheme of the other matrices in its stack.
-    if new.layout == contents.layout and (new.scheme == contents.scheme or not contents.is_view):
-        contents.data.copy_(new.data, non_blocking)
-        torch.autograd.graph.increment_version(contents.data)  # A backward pass may have saved it.
-        contents.scheme = new.scheme
-        return target
-    if contents.data.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("PackedWeight.copy_: cannot change the layout in a CUDA graph")
-    if has_values(contents.data):
-        warnings.warn(
-            f"PackedWeight.copy_: the new values do not fit the layout of {target!r}, so it moves "
-            "to new memory. CUDA graphs that captured it are stale, and must be captured again.",
-            stacklevel=2,
-        )
-    with torch.inference_mode(contents.data.is_inference()):
-        contents.replace(new.data.to(contents.data.device, copy=True), new.layout, new.scheme)
-    return target
-
-
-def _fitted(target: PackedWeight, source: Tensor) -> Contents:
-    """The source's values, in the target's layout if that can hold them.
-
-    A packed source keeps its format, so that nothing is rounded twice.
-    """
-    old, device = target._contents, target.device
-    plain: Plain
-    if isinstance(source, PackedWeight) and source._is_transposed == target._is_transposed:
-        check_dtype("PackedWeight.copy_", source.format, old.dtype)
-        # A compiled graph could write the bytes, but not a new scheme.
-        is_describable = source._contents.scheme == old.scheme or not is_traced(old.data)
-        if source._contents.layout == old.layout and is_describable:
-            return source._contents
-        plain = source._contents.with_data(source._data.to(device)).decode()
-    else:
-        values = source.unpack() if isinstance(source, PackedWeight) else source.detach()
-        values = values.to(device, old.dtype).expand(target.shape)
-        plain = _rounded_like(old, values.mT if target._is_transposed else values)
-    if old.layout is None and isinstance(plain, Tensor):
-        return old.with_data(plain)
-    return Contents.encode(plain, old.dtype, like=old.layout)
-
-
-def _rounded_like(old: Contents, values: Tensor) -> Plain:
-    op, scheme = "PackedWeight.copy_", old.scheme
-    if scheme.format != "lossless":
-        values = values.float() if values.dtype == torch.float64 else values
-        group = (scheme.group_rows, scheme.group_columns)
-        return round_to_codes(op, values, scheme.format, group, not scheme.has_zero_points)
-    narrow = values.bfloat16()
-    is_checked = values.dtype != torch.bfloat16 and has_values(values)
-    if is_checked and not ((narrow == values) | values.isnan()).all():
-        raise ValueError(f"{op}: expected values that bfloat16 holds for lossless, got finer ones")
-    return narrow
-
-
 # Reading.
 
 
@@ -277,87 +187,3 @@ def _storage(weight: PackedWeight) -> None:
         "PackedWeight has no dense storage, which safetensors needs. Call .unpack() first, or use "
         "torch.save. save_pretrained works for a model that torch_ops.nn has packed or loaded."
     )
-
-
-@implements(aten._grouped_mm.default, aten.baddbmm.default)
-def _product_of_stacks(*args: object, **kwargs: object) -> None:
-    """transformers' own experts end up here, and so do peft's adapters on experts."""
-    raise NotImplementedError(
-        "PackedWeight does not support PyTorch's products of stacks. A model with packed experts "
-        "needs torch_ops.nn.accelerate(model), and adapters on experts need them dense: pack with "
-        "skip='experts', or call .unpack()."
-    )
-
-
-# Products.
-
-
-def _operator(name: str) -> tuple[object, object]:
-    packet = getattr(torch.ops.torch_ops, name)
-    return packet, packet.default
-
-
-for _name in ("linear", "linear_out", "gated_linear", "linear_multi"):
-    overrides(*_operator(_name))(implements(*_operator(_name))(getattr(_products, _name)))
-
-
-@overrides(F.linear)
-@implements(aten.linear.default)
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if bias is None or bias.shape == weight.shape[:1]:
-        return _products.linear(input, weight, bias)
-    return _products.linear(input, weight).add_(bias)  # F.linear broadcasts it.
-
-
-def _written_to(out: Tensor | None, result: Tensor) -> Tensor:
-    if out is None:
-        return result
-    if (out.dtype, out.device) != (result.dtype, result.device):
-        raise RuntimeError(
-            f"PackedWeight: expected a product's out in {result.dtype} on {result.device}, "
-            f"got {out.dtype} on {out.device}"
-        )
-    return out.resize_(result.shape).copy_(result)
-
-
-def _product(input: Tensor, other: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    if isinstance(other, PackedWeight):
-        return _products.linear(input, other.mT, out_dtype=out_dtype)
-    if other.dim() == 1:
-        return _products.linear(other, input, out_dtype=out_dtype)
-    return _products.linear(other.mT, input, out_dtype=out_dtype).mT.contiguous()
-
-
-@overrides(torch.matmul, Tensor.matmul, Tensor.__matmul__)
-@implements(aten.matmul.default)
-def _matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
-    return _written_to(out, _product(input, other))
-
-
-@overrides(torch.mm, Tensor.mm)
-@implements(aten.mm.default)
-def _mm(
-    input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
-) -> Tensor:
-    if input.dim() != 2 or mat2.dim() != 2:
-        raise RuntimeError(f"mm: expected matrices, got {[*input.shape]} and {[*mat2.shape]}")
-    return _written_to(out, _product(input, mat2, out_dtype))
-
-
-@overrides(torch.addmm, Tensor.addmm)
-@implements(aten.addmm.default)
-def _addmm(
-    input: Tensor,
-    mat1: Tensor,
-    mat2: Tensor,
-    out_dtype: torch.dtype | None = None,
-    *,
-    beta: Any = 1,
-    alpha: Any = 1,
-    out: Tensor | None = None,
-) -> Tensor:
-    is_layer = isinstance(mat2, PackedWeight) and mat1.dim() == 2 and input.shape == mat2.shape[1:]
-    if is_layer and alpha == beta == 1 and out_dtype is None:
-        return _written_to(out, _products.linear(mat1, mat2.mT, input))
-    product: Tensor = _mm(mat1, mat2, out_dtype) * alpha
-    return _written_to(out, product if beta == 0 else product.add_(input, alpha=beta))
