@@ -22,6 +22,8 @@ _WRAPPERS = r"((_orig_mod|module|base_model\.model)\.)*"  # torch.compile's, DDP
 _HEAD = re.compile(rf"^{_WRAPPERS}output$|(^|\.)(lm_head|head|classifier|score|qa_outputs)$")
 _GATE = re.compile(r"(^|_)gat(e|ing)($|_)")
 
+_Holders = list[tuple[str, str]]  # The module names and attributes that hold one tensor.
+
 
 @dataclass
 class Choice:
@@ -36,54 +38,11 @@ class Choice:
 def choose_layers(
     model: Module, format: str, skipped: Collection[Module], is_loading: bool = False
 ) -> Choice:
-    """While a model is loading, its weights are on the meta device only for now."""
-    modules = dict(model.named_modules())
-    replacements = replacement_classes()
-    kinds: tuple[type[Module], ...] = tuple(replacements)
-    layers = {name: each for name, each in modules.items() if isinstance(each, kinds)}
-    roles = dict(_roles(model, is_lossy=format != "lossless"))
+    """``is_loading`` accepts weights on the meta device, whose values are yet to be read."""
     choice = Choice([], {}, set(), {})
-    for name, layer in layers.items():
-        reason = "skip names it" if layer in skipped else why_not_replaced(layer, replacements)
-        reason = reason or _why_not_its_own(layer, is_loading) or roles.get(layer)
-        if not reason and (dtype := matrix_of(layer).dtype) not in _dtypes_of(format):
-            choice.other_dtypes.add(dtype)
-            reason = f"{format} does not take {dtype}"
-        if reason:
-            choice.left_out[name] = reason
-
-    chosen = layers.keys() - choice.left_out.keys()
-    all_holders = _holders_by_memory(modules)
-    for holders in all_holders:
-        own = {name: layers[name] for name, key in holders if name in chosen and key == "weight"}
-        others = [name for name, key in holders if name not in own or key != "weight"]
-        views = {(m.shape, m.stride(), m.dtype) for m in map(matrix_of, own.values())}
-        if others:
-            reason = f"it shares its weight with {others[0] or 'the model'}, which stays as stored"
-            choice.left_out |= dict.fromkeys(own, reason)
-        elif len(views) > 1:
-            choice.left_out |= dict.fromkeys(own, "another layer has another view of its weight")
-        elif own:
-            choice.groups.append(own)
-    choice.left_out = {name: choice.left_out[name] for name in layers if name in choice.left_out}
-
-    shared = {holder for holders in all_holders if len(holders) > 1 for holder in holders}
-    adapted = {each.base_layer for each in modules.values() if _is_lora(each)}
-    for name, module in modules.items():
-        for key in STACKS if is_experts(module) else ():
-            reason = "skip names it" if module in skipped else why_not_served(module)
-            reason = reason or _why_not_its_own(module, is_loading, key)
-            if not reason and module in adapted:
-                reason = "peft adds an adapter to its weights, which needs them dense"
-            if not reason and (name, key) in shared:
-                reason = "it shares a weight with another module"
-            if not reason and (dtype := getattr(module, key).dtype) not in _dtypes_of(format):
-                choice.other_dtypes.add(dtype)
-                reason = f"{format} does not take {dtype}"
-            if reason:
-                choice.left_out[name] = reason
-            else:
-                choice.stacks[f"{name}.{key}".lstrip(".")] = module
+    all_holders = _holders_by_memory(dict(model.named_modules()))
+    _add_linear_layers(choice, model, format, skipped, is_loading, all_holders)
+    _add_stacks(choice, model, format, skipped, is_loading, all_holders)
     return choice
 
 
@@ -102,9 +61,72 @@ def modules_named(model: Module, skip: object) -> set[Module]:
     return named
 
 
-def _dtypes_of(format: str) -> tuple[torch.dtype, ...]:
+def _add_linear_layers(
+    choice: Choice,
+    model: Module,
+    format: str,
+    skipped: Collection[Module],
+    is_loading: bool,
+    all_holders: list[_Holders],
+) -> None:
+    replacements = replacement_classes()
+    kinds: tuple[type[Module], ...] = tuple(replacements)
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, kinds)}
+    roles = dict(_roles(model, is_lossy=format != "lossless"))
+    for name, layer in layers.items():
+        reason = "skip names it" if layer in skipped else why_not_replaced(layer, replacements)
+        reason = reason or _why_not_its_own(layer, is_loading) or roles.get(layer)
+        if reason := reason or _note_other_dtype(choice, format, matrix_of(layer).dtype):
+            choice.left_out[name] = reason
+
+    # A shared weight is packed only if all of its holders are chosen, and see the same matrix.
+    chosen = layers.keys() - choice.left_out.keys()
+    for holders in all_holders:
+        own = {name: layers[name] for name, key in holders if name in chosen and key == "weight"}
+        others = [name for name, key in holders if name not in own or key != "weight"]
+        views = {(m.shape, m.stride(), m.dtype) for m in map(matrix_of, own.values())}
+        if others:
+            reason = f"it shares its weight with {others[0] or 'the model'}, which stays as stored"
+            choice.left_out |= dict.fromkeys(own, reason)
+        elif len(views) > 1:
+            choice.left_out |= dict.fromkeys(own, "another layer has another view of its weight")
+        elif own:
+            choice.groups.append(own)
+    # Back in the model's order, for the report.
+    choice.left_out = {name: choice.left_out[name] for name in layers if name in choice.left_out}
+
+
+def _add_stacks(
+    choice: Choice,
+    model: Module,
+    format: str,
+    skipped: Collection[Module],
+    is_loading: bool,
+    all_holders: list[_Holders],
+) -> None:
+    shared = {holder for holders in all_holders if len(holders) > 1 for holder in holders}
+    adapted = {each.base_layer for each in model.modules() if _is_lora(each)}
+    for name, module in model.named_modules():
+        for key in STACKS if is_experts(module) else ():
+            reason = "skip names it" if module in skipped else why_not_served(module)
+            reason = reason or _why_not_its_own(module, is_loading, key)
+            if not reason and module in adapted:
+                reason = "peft adds an adapter to its weights, which needs them dense"
+            if not reason and (name, key) in shared:
+                reason = "it shares a weight with another module"
+            if reason := reason or _note_other_dtype(choice, format, getattr(module, key).dtype):
+                choice.left_out[name] = reason
+            else:
+                choice.stacks[f"{name}.{key}".lstrip(".")] = module
+
+
+def _note_other_dtype(choice: Choice, format: str, dtype: torch.dtype) -> str | None:
+    """If the format cannot pack this dtype, records it in the choice and returns that reason."""
     others = () if format == "lossless" else (torch.float16, torch.float32)
-    return (torch.bfloat16, *others)
+    if dtype in (torch.bfloat16, *others):
+        return None
+    choice.other_dtypes.add(dtype)
+    return f"{format} does not take {dtype}"
 
 
 def _why_not_its_own(layer: Any, is_loading: bool, key: str = "weight") -> str | None:
@@ -170,8 +192,8 @@ def _routers(name: str, module: Module) -> Iterator[Module]:
                 yield child
 
 
-def _holders_by_memory(modules: dict[str, Module]) -> list[list[tuple[str, str]]]:
-    """The modules and attributes that hold each tensor. Two parameters may be one in memory."""
+def _holders_by_memory(modules: dict[str, Module]) -> list[_Holders]:
+    """By address, since two distinct parameters may share their memory."""
     holders = collections.defaultdict(list)
     for name, module in modules.items():
         for key, tensor in (module._parameters | module._buffers).items():
