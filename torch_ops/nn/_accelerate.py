@@ -9,8 +9,8 @@ from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
 from torch_ops.nn import _experts, _routers
-from torch_ops.nn._class_change import change_class, reaches_class_forward
-from torch_ops.nn._fused_forward import CannotFuse, fuse, original_class
+from torch_ops.nn._class_change import change_class, original_class, reaches_class_forward
+from torch_ops.nn._fused_forward import CannotFuse, fuse
 from torch_ops.nn._linear import Linear, is_ordinary
 from torch_ops.nn._report import Report
 from torch_ops.nn._survey import Survey

@@ -22,6 +22,21 @@ def change_class(module: Module, new_class: type[Module]) -> None:
         hand_over(MethodType(new_class.forward, module))
 
 
+def members_posing_as(base: type[Module]) -> dict[str, Any]:
+    """For a subclass that takes its base's name, since libraries recognise modules by that."""
+    return {
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "_torch_ops_original_class": base,
+    }
+
+
+def original_class(module: Module) -> type[Module]:
+    """The class that the module had before ``accelerate`` gave it such a subclass."""
+    original: type[Module] = vars(type(module)).get("_torch_ops_original_class", type(module))
+    return original
+
+
 def reaches_class_forward(module: Module) -> bool:
     """False if the instance has a ``forward`` of its own that a new class would not affect."""
     return "forward" not in vars(module) or any(_holders_of_forward(module))

@@ -22,6 +22,7 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.nn import Module
 
 from torch_ops.nn import _fused_calls
+from torch_ops.nn._class_change import members_posing_as
 from torch_ops.nn._fusion_sites import Sites
 
 # Their metaclasses and __init_subclass__ hooks do not mind a second class of the same name.
@@ -40,11 +41,6 @@ class CannotFuse(Exception):
 class Fusion:
     sites: Sites
     derived_class: type[Module] | None  # None if there are no sites.
-
-
-def original_class(module: Module) -> type[Module]:
-    original: type[Module] = vars(type(module)).get("_torch_ops_original_class", type(module))
-    return original
 
 
 def fuse(base: type[Module], layers: frozenset[str], children: frozenset[str]) -> Fusion:
@@ -86,13 +82,9 @@ def _fuse(
             return recipe
         return (blank_instance, (base, layers, children), *recipe[2:])
 
-    # Under the same name, since libraries know their modules by it.
-    members = {
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
+    members = members_posing_as(base) | {
         "__reduce_ex__": reduce,
         "_torch_ops_launches": sites.launches(),  # For the tuner.
-        "_torch_ops_original_class": base,
         "_torch_ops_recipe": (base, layers, children),
         "_torch_ops_sites": sites,
         "forward": _switching_forward(base, original, fused),

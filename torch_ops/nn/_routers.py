@@ -15,9 +15,13 @@ from torch.overrides import TorchFunctionMode
 
 from torch_ops._experts import grouped_linear
 from torch_ops._linear import linear
-from torch_ops.nn._class_change import change_class, reaches_class_forward
+from torch_ops.nn._class_change import (
+    change_class,
+    members_posing_as,
+    original_class,
+    reaches_class_forward,
+)
 from torch_ops.nn._experts import is_experts, runs_portably
-from torch_ops.nn._fused_forward import original_class
 from torch_ops.nn._linear import is_served, is_served_layer
 
 
@@ -83,12 +87,5 @@ def _derived_class(base: type[Module]) -> type[Module]:
     def reduce(self: Module, protocol: object) -> Any:
         return (blank_router, (base,), *base.__reduce_ex__(self, 2)[2:])
 
-    # Under the same name, since libraries know their modules by it.
-    members = {
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__reduce_ex__": reduce,
-        "_torch_ops_original_class": base,
-        "forward": forward,
-    }
+    members = members_posing_as(base) | {"__reduce_ex__": reduce, "forward": forward}
     return type(base.__name__, (base,), members)

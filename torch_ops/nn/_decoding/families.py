@@ -5,8 +5,8 @@ from typing import Literal
 
 from torch.nn import Module
 
+from torch_ops.nn._class_change import original_class
 from torch_ops.nn._decoding.refusals import CannotDecode, class_name
-from torch_ops.nn._fused_forward import original_class
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from torch_ops.nn._class_change import original_class
 from torch_ops.nn._decoding.network import Network
 from torch_ops.nn._decoding.refusals import registered_attention
-from torch_ops.nn._fused_forward import original_class
 from torch_ops.packing import PackedWeight
 
 _PLAIN_TYPES = frozenset({bool, int, float, str})

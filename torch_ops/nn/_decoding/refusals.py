@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from torch_ops.nn._class_change import original_class
 from torch_ops.nn._fused_calls import is_intercepted, may_have_global_hooks
-from torch_ops.nn._fused_forward import original_class
 
 _ATTENTION_IMPLEMENTATIONS = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
 
