@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Size
@@ -85,21 +85,32 @@ def _outer(left: Size, right: Size, *_: object, **__: object) -> int:
     return 2 * math.prod(left) * right[1]
 
 
-register_flop_formula(torch.ops.torch_ops._grouped_outer_product)(_outer)
-for _name in ("grouped_linear", "experts", "_grouped_transposed_product"):
+_FORMULAS: dict[str, Callable[..., int]] = {
+    "gemm": _gemm,
+    "gemm_out": _gemm_out,
+    "linear": _linear,
+    "linear_out": _linear_out,
+    "gated_linear": _gated_linear,
+    "linear_multi": _linear_multi,
+    "_linear_with_slopes": _linear_with_slopes,
+    "packed_linear": _packed,
+    "packed_linear_out": _packed_out,
+    "packed_gated_linear": _packed_gated,
+    "packed_linear_multi": _packed,
+    "_packed_transposed_product": _packed,
+    "_grouped_outer_product": _outer,
+}
+# These take the operator first, to find its arguments by name.
+_FORMULAS_OF_SEVERAL: dict[str, Callable[..., int]] = {
+    "grouped_linear": _stacked,
+    "experts": _stacked,
+    "_grouped_transposed_product": _stacked,
+    "decode_attention": _attention,
+    "_append_and_attend": _attention,
+}
+
+for _name, _formula in _FORMULAS.items():
+    register_flop_formula(getattr(torch.ops.torch_ops, _name))(_formula)
+for _name, _formula in _FORMULAS_OF_SEVERAL.items():
     _op = getattr(torch.ops.torch_ops, _name)
-    register_flop_formula(_op)(functools.partial(_stacked, _op.default))
-register_flop_formula(torch.ops.torch_ops.gemm)(_gemm)
-register_flop_formula(torch.ops.torch_ops.gemm_out)(_gemm_out)
-register_flop_formula(torch.ops.torch_ops.linear)(_linear)
-register_flop_formula(torch.ops.torch_ops.linear_out)(_linear_out)
-register_flop_formula(torch.ops.torch_ops.gated_linear)(_gated_linear)
-register_flop_formula(torch.ops.torch_ops.linear_multi)(_linear_multi)
-register_flop_formula(torch.ops.torch_ops._linear_with_slopes)(_linear_with_slopes)
-register_flop_formula(torch.ops.torch_ops.packed_linear)(_packed)
-register_flop_formula(torch.ops.torch_ops.packed_linear_out)(_packed_out)
-register_flop_formula(torch.ops.torch_ops.packed_gated_linear)(_packed_gated)
-register_flop_formula(torch.ops.torch_ops.packed_linear_multi)(_packed)
-register_flop_formula(torch.ops.torch_ops._packed_transposed_product)(_packed)
-for _op in (torch.ops.torch_ops.decode_attention, torch.ops.torch_ops._append_and_attend):
-    register_flop_formula(_op)(functools.partial(_attention, _op.default))
+    register_flop_formula(_op)(functools.partial(_formula, _op.default))

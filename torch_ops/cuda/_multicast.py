@@ -43,10 +43,8 @@ class Multicast:
     def broadcast_(self, source: Tensor) -> "Multicast":
         """Writes `source` to all the tensors, in the order of every device's current stream."""
         source = plain_data("Multicast.broadcast_", "source", source)
-        if (source.shape, source.dtype) != (
-            self.shape,
-            self.dtype,
-        ) or source.device not in self.devices:
+        is_alike = (source.shape, source.dtype) == (self.shape, self.dtype)
+        if not is_alike or source.device not in self.devices:
             raise ValueError(
                 f"Multicast.broadcast_: expected {[*self.shape]} in {self.dtype} on one of its "
                 f"devices, got {[*source.shape]} in {source.dtype} on {source.device}"

@@ -80,9 +80,13 @@ def apply_layer(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
 def _has_served_parameters(layer: Any) -> bool:
     """While torch.fx traces, the attributes are proxies, which know no dtype or shape."""
     weight, bias = (layer._parameters.get(name) for name in ("weight", "bias"))
-    return all(map(is_served, layer.parameters())) and (
-        weight is None or (weight.dim() == 2 and (bias is None or bias.shape in zip(weight.shape)))
-    )
+    if not all(map(is_served, layer.parameters())):
+        return False
+    if weight is None:
+        return True
+    # The bias may match either side, since a Conv1D's weight is transposed.
+    bias_shapes = [(side,) for side in weight.shape]
+    return weight.dim() == 2 and (bias is None or bias.shape in bias_shapes)
 
 
 class Linear(torch.nn.Linear):

@@ -194,6 +194,5 @@ def _check_are_not_codes(headers: dict[str, Tensor]) -> None:
 def _untie(model: Any, key: str) -> None:
     """A head that is stored apart from its embedding is loaded so."""
     if model.all_tied_weights_keys.pop(key, None) is not None:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = (
-            False
-        )
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False

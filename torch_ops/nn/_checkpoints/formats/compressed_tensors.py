@@ -25,6 +25,8 @@ from torch_ops.packing._scheme import WHOLE, Scheme
 IN_WORDS, IN_NIBBLES = "pack-quantized", "mxfp4-pack-quantized"
 _STORAGES = (IN_WORDS, IN_NIBBLES, "float-quantized", "int-quantized", "naive-quantized")
 _INTEGERS = (torch.int32, torch.int64)
+# The values of `actorder` with which groups are scattered.
+_BY_GROUP = (True, "group", "dynamic")
 
 
 class CompressedTensors(LayerFormat):
@@ -98,10 +100,6 @@ class CompressedTensors(LayerFormat):
         return self._codes(codes, tensors["weight_scale"], zero_points, group_indices)
 
 
-# The values of `actorder` with which groups are scattered.
-_BY_GROUP = (True, "group", "dynamic")
-
-
 def _groups_of(settings: dict[str, Any]) -> list[dict[str, Any]]:
     groups = (settings.get("config_groups") or {}).items()
     for name, group in groups:
@@ -126,12 +124,10 @@ def _storage_of(settings: dict[str, Any], group: dict[str, Any]) -> str:
     storage: str = group.get("format") or settings.get("format", "")
     require_one_of("compressed-tensors' format", storage, *_STORAGES)
     weights = group["weights"]
-    kind = (weights.get("type", "int"), weights.get("num_bits"))
-    if (storage == IN_NIBBLES) != (kind == ("float", 4)) or (storage, kind[0]) == (
-        IN_WORDS,
-        "float",
-    ):
-        raise CheckpointError(f"the format {storage!r} cannot hold {kind[1]}-bit {kind[0]} weights")
+    kind, bits = weights.get("type", "int"), weights.get("num_bits")
+    is_mxfp4 = kind == "float" and bits == 4
+    if (storage == IN_NIBBLES) != is_mxfp4 or (storage == IN_WORDS and kind == "float"):
+        raise CheckpointError(f"the format {storage!r} cannot hold {bits}-bit {kind} weights")
     return storage
 
 
