@@ -1,19 +1,15 @@
 import pytest
 import torch
 
+from tests.support.models import small_config
+
 
 @pytest.fixture(scope="session")
 def dense_checkpoint(tmp_path_factory):
     """A small Llama in bfloat16, in several files."""
     transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(
-        vocab_size=128,
-        hidden_size=256,
-        intermediate_size=384,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        initializer_range=0.05,
+    config = small_config(
+        vocab_size=128, hidden_size=256, intermediate_size=384, initializer_range=0.05
     )
     folder = tmp_path_factory.mktemp("dense")
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -10,6 +10,7 @@ from tests.checkpoints.test_families import output_of
 from tests.checkpoints.test_refusals import assert_refused
 from tests.checkpoints.writers import assert_values, checkpoint
 from tests.nn.test_mixtures import FAMILIES, last_experts, mixture
+from tests.support.models import small_config
 from tests.support.oracle import assert_equal
 from tests.support.packed import value_of_codes
 from torch_ops import PackedWeight, nn
@@ -24,10 +25,9 @@ PARTS = {"qwen3_moe": ("gate_proj", "up_proj", "down_proj"), "mixtral": ("w1", "
 def write(folder, family, count, settings, experts, hidden=256, inner=384):
     """A model of one layer, with these tensors in place of its experts' weights."""
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "moe_intermediate_size": inner}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
     sizes |= {"num_experts" if family == "qwen3_moe" else "num_local_experts": count}
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=64, num_experts_per_tok=2, **sizes
+    config = small_config(
+        family, vocab_size=64, num_hidden_layers=1, num_experts_per_tok=2, **sizes
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.config.quantization_config = settings

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from tests.integration.test_distributed import run_ranks
+from tests.support.models import small_config
 from tests.support.oracle import HAS_TORCHSCRIPT, Glu, our_calls
 from torch_ops import nn
 
@@ -37,15 +38,8 @@ class Llama(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        config = transformers.LlamaConfig(
-            vocab_size=96,
-            hidden_size=64,
-            intermediate_size=128,
-            num_hidden_layers=1,
-            num_attention_heads=4,
-            num_key_value_heads=2,
-            initializer_range=0.1,
-            use_cache=False,
+        config = small_config(
+            vocab_size=96, num_hidden_layers=1, initializer_range=0.1, use_cache=False
         )
         self.inner = transformers.LlamaForCausalLM(config)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.models import small_config
 from tests.support.oracle import (
     HAS_TORCHSCRIPT,
     Glu,
@@ -22,16 +23,7 @@ transformers = pytest.importorskip("transformers")
 
 
 def tiny(family, **sizes):
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=32,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        **sizes,
-    )
+    config = small_config(family, num_key_value_heads=4, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
