@@ -14,7 +14,7 @@ from torch_ops._linear import FixedGemm, gated_linear, gemm_n6144_k4096, linear,
 from torch_ops._norm import rms_norm
 from torch_ops.packing import PackedWeight, pack
 
-# Without numpy, which a star import would put in NumPy's place.
+# `numpy` is left out, since a star import would shadow NumPy with it.
 __all__ = [
     "FixedGemm",
     "PackedWeight",

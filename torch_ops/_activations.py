@@ -19,7 +19,7 @@ TORCH_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 
 
 def check_is_a_name(op: str, activation: object) -> None:
-    """The op checks the name itself, but for a function it could only print its schema."""
+    """Gives a clear error for `activation=F.relu`, where the dispatcher would print a schema."""
     if activation is not None and not isinstance(activation, str):
         names = ", ".join(repr(name) for name in TORCH_ACTIVATIONS if name)
         got = getattr(activation, "__name__", None) or repr(activation)

@@ -1,3 +1,5 @@
+"""Where tuning results, compiled kernels and rebuilt glue are kept."""
+
 import os
 from pathlib import Path
 

@@ -109,12 +109,13 @@ def top_experts(
 
 
 def grouped_arguments(x: Tensor, weights: Tensor, *others: object) -> tuple[Any, ...]:
-    """The operator's, from all of the function's in their order."""
+    """Turns all of `grouped_linear`'s arguments, in their order, into its operator's."""
     data, format = stack_operand("grouped_linear", "weights", x, weights)
     return (x, data, *others, format)
 
 
 def experts_arguments(x: Tensor, gate_up: Tensor, down: Tensor, *others: object) -> tuple[Any, ...]:
+    """The same for `experts`."""
     first, first_format = stack_operand("experts", "gate_up", x, gate_up)
     second, second_format = stack_operand("experts", "down", x, down)
     return (x, first, second, *others, first_format, second_format)

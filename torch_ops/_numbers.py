@@ -1,3 +1,5 @@
+"""Prepares Python's and NumPy's scalars and dtypes for `torch.ops`."""
+
 from typing import TypeVar, cast
 
 import numpy as np
@@ -16,7 +18,7 @@ def plain_number(value: _Number) -> _Number:
 
 
 def plain_factors(op: str, alpha: _Number, beta: _Number) -> tuple[_Number, _Number]:
-    """The dispatcher reads a tensor that stands for a number before the op can check it."""
+    """Converts alpha and beta. One given as a tensor is read before the op can check its memory."""
     for name, value in (("alpha", alpha), ("beta", beta)):
         if isinstance(value, torch.Tensor) and not torch.compiler.is_dynamo_compiling():
             check_storage(op, name, value)
@@ -24,7 +26,7 @@ def plain_factors(op: str, alpha: _Number, beta: _Number) -> tuple[_Number, _Num
 
 
 def check_out_dtype(op: str, out_dtype: object) -> None:
-    """The op checks a dtype itself, but for anything else it could only print its schema."""
+    """Gives a clear error for what is no dtype, where the dispatcher would print a schema."""
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         raise RuntimeError(
             f"{op}: expected a torch.dtype or None as argument 'out_dtype', got {out_dtype!r}"

@@ -1,4 +1,4 @@
-"""Asks the native code what runs a layer. The report and both fusers go by its answer."""
+"""Asks the native code which back end runs a layer, for the report, eager fusion and Inductor."""
 
 import functools
 
@@ -27,12 +27,12 @@ def route_of(weight: Tensor, batch_invariant: bool, device: torch.device) -> Lin
 
 
 def has_unaligned_transpose(weight: Tensor) -> bool:
-    """Whether it lies as [K, N], and TMA cannot address its rows or those of a contiguous x."""
+    """Whether the weight is stored as [K, N], with rows (its own or x's) misaligned for TMA."""
     k, stride = weight.size(1), weight.stride(1)
     is_transposed = weight.stride(0) == 1 and stride != 1 and k != 1
     return is_transposed and (stride % TMA_ELEMENTS != 0 or k % TMA_ELEMENTS != 0)
 
 
 def fuses_epilogues(route: LinearRoute) -> bool:
-    """cuBLASLt does not: for most of them it needs a second pass, over fp32 sums."""
+    """Whether fusing an epilogue pays. cuBLASLt needs a second pass over fp32 sums for most."""
     return route.backend not in (Backend.CUBLASLT, Backend.NONE)

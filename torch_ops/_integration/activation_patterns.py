@@ -1,4 +1,4 @@
-"""Recognises our activations in an Inductor graph, where they have been taken apart."""
+"""Recognises our activations in an Inductor graph, which holds them decomposed."""
 
 import functools
 import math
@@ -58,7 +58,7 @@ def activation_ending_at(node: Node) -> Match | None:
 
 @functools.cache
 def _patterns() -> dict[object, list[tuple[str, Node]]]:
-    """By their last operator. They are traced, since each PyTorch has its own decompositions."""
+    """Each activation's graph, by its last op. Traced, since decompositions vary with PyTorch."""
     patterns: dict[object, list[tuple[str, Node]]] = {}
     with torch._guards.tracing(None), unset_fake_temporarily(), FakeTensorMode():
         x = torch.empty(2, dtype=torch.float32, device="cpu")
@@ -95,6 +95,7 @@ def _bind(part: Any, found: Any, bound: dict[Node, Node]) -> dict[Node, Node] | 
 
 
 def _between(source: Node, result: Node) -> set[Node]:
+    """The nodes from `source` to `result`, both included."""
     inputs = () if result is source else result.all_input_nodes
     return {result}.union(*(_between(source, each) for each in inputs))
 

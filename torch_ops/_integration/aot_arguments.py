@@ -42,14 +42,14 @@ def make_arguments_safe(graph: Graph) -> None:
                 node.target = op
                 _replace_arguments(node, (*arguments.values(),), {})
         elif node.args[:1] in ((LINEAR_OUT,), (PACKED_LINEAR_OUT,)):
-            # A functional graph holds a writer as an argument.
+            # auto_functionalized has the op that writes as its first argument.
             arguments = dict(node.kwargs)
             if op := _without_dtype(node.args[0], arguments):
                 _replace_arguments(node, (op,), arguments)
 
 
 def _spell_out_biases(node: Node, op: Op) -> None:
-    """An empty list would arrive as None."""
+    """Writes out a None for each weight, since AOTInductor turns an empty list into None."""
     arguments = by_name(op, node.args, node.kwargs)
     if not arguments["biases"]:
         arguments["biases"] = [None] * len(arguments["weights"])
@@ -57,7 +57,7 @@ def _spell_out_biases(node: Node, op: Op) -> None:
 
 
 def _without_dtype(op: Op, arguments: dict[str, Any]) -> Op | None:
-    """A dtype would arrive as another. Sets it to None, and returns the operator to use then."""
+    """Clears `out_dtype`, which AOTInductor would garble, and returns the op that implies it."""
     dtype = arguments.get("out_dtype")
     if dtype is None:
         return None

@@ -34,7 +34,7 @@ def _linear_multi(x: Size, weights: Sequence[Size], *_: object, **__: object) ->
 
 
 def _packed(x: Size, _: object, formats: Sequence[int], *__: object, **___: object) -> int:
-    """Of one layer, of siblings, or of a gradient, whose rows have N elements instead of K."""
+    """For packed layers, siblings and input gradients. N and K come from the formats."""
     return sum(2 * math.prod(x[:-1]) * n * k for _, n, k, *_ in split_formats(formats))
 
 
@@ -60,7 +60,7 @@ def _gemm_out(out: Size, a: Size, b: Size, *_: object, **__: object) -> int:
 
 
 def _attention(op: Op, *args: object, **kwargs: object) -> int:
-    """As if the caches were full, since the lengths lie on the device."""
+    """Counts full caches, since the real lengths are on the device."""
     arguments = by_name(op, args, kwargs)
     capacity: int = arguments["key_cache"][2]
     q: Size = arguments["q"]
@@ -68,7 +68,7 @@ def _attention(op: Op, *args: object, **kwargs: object) -> int:
 
 
 def _stacked(op: Op, *args: object, **kwargs: object) -> int:
-    """As if every row, or every pair of a token and an expert, had a group."""
+    """Counts every row, or every (token, expert) pair, since the routing is on the device."""
     arguments = by_name(op, args, kwargs)
 
     def weights(stack: str, format: str) -> int:

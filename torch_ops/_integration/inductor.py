@@ -43,7 +43,7 @@ aten = torch.ops.aten
 
 
 class _Operators(NamedTuple):
-    """Those for one kind of weights. Only layers of one kind can share a launch."""
+    """The operators for dense weights, or for packed ones. The two kinds never share a launch."""
 
     linear: Op
     gated: Op
@@ -64,7 +64,7 @@ class _Rewriter:
         self.writes_before = dict(zip(graph.nodes, writes, strict=True))
 
     def run(self) -> None:
-        if not config.emulate_precision_casts:  # Which asks for eager mode's roundings.
+        if not config.emulate_precision_casts:  # Folding would skip eager mode's roundings.
             for fold in (self.fold_activation, self.fold_gating, self.fold_residual):
                 for node in [*self.graph.nodes]:
                     if node.op == "call_function" and not node._erased:
@@ -177,14 +177,14 @@ class _Rewriter:
 
 
 def _same(a: Any, b: Any) -> bool:
-    """Without a guard, so that no size is specialised."""
+    """Whether sizes are provably equal. It adds no guard, which would specialise the graph."""
     return statically_known_true(sym_eq(a, b))
 
 
 def _operand_orders(node: Node, op: Op) -> list[tuple[Node, Node]]:
-    """Both ways round, if ``node`` is ``op`` on two tensors like its result.
+    """The operands in both orders, if ``node`` is ``op`` on two tensors shaped like its result.
 
-    The first of a pair has no other user.
+    An order is left out if its first operand has another user, and so cannot be folded away.
     """
     if node.target is not op or node.kwargs or len(node.all_input_nodes) != 2:
         return []
@@ -252,7 +252,7 @@ class FuseLinears(CustomGraphPass):
 
 @functools.cache
 def _fingerprint() -> bytes:
-    """Of all that leaves traces in a compiled graph: the gradients and sharding rules too."""
+    """A hash of all of our code that shapes a compiled graph, for Inductor's cache keys."""
     files = [
         *sorted(Path(__file__).parent.glob("*.py")),
         *sorted(Path(packing.__file__).parent.glob("*.py")),

@@ -12,7 +12,7 @@ from torch_ops.jit._operator import describe_operators
 
 class OperatorsKey(CustomGraphModulePass):
     def __call__(self, gm: GraphModule) -> None:
-        """It is the pass of a device that no graph has, so only its uuid counts."""
+        """Never runs. The pass is registered for a made-up device, only to get its uuid hashed."""
 
     def uuid(self) -> str:
         return describe_operators()

@@ -51,5 +51,5 @@ def by_name(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str,
 
 
 def split_formats(formats: Sequence[int]) -> list[Sequence[int]]:
-    """The format of each packed weight. It starts with the layout's version, N and K."""
+    """One format for each packed weight, as `Layout.operator_format` makes it."""
     return [formats[start : start + 8] for start in range(0, len(formats), 8)]

@@ -54,7 +54,7 @@ def one_by_one(op: Op, size: int, in_dims: tuple[Any, ...], args: tuple[Any, ...
 def _member(index: int, value: Any, dim: int | None) -> Any:
     if dim is None:
         return value
-    # An empty batch still needs the result's shape, and its sum is a member of zeros.
+    # An empty batch still runs once for the result's shape. Summing over it gives zeros to run on.
     return value.select(dim, index) if value.size(dim) > 0 else value.sum(dim)
 
 

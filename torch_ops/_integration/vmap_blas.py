@@ -62,7 +62,7 @@ def _dot(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Tensor, int]:
 
 
 def _elementwise(op: Op, info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
-    """The factor is the second argument of each, and an in-place form writes the first."""
+    """For scale and saxpy. The factor is argument 1, and an in-place form writes argument 0."""
     size, is_in_place = info.batch_size, op._schema.is_mutable
     _one_result(op, in_dims, args)
     if is_in_place and in_dims[0] is None:

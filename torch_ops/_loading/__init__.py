@@ -18,7 +18,7 @@ OLDEST_PYTORCH = (2, 11)
 
 
 def check_pytorch(version: str, cuda_version: str | None) -> None:
-    """Refuses one that no rebuild of the glue would help."""
+    """Raises for a PyTorch that rebuilding the glue would not help with."""
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_PYTORCH:
         raise ImportError(f"torch_ops needs PyTorch 2.11 or later, but this is {version}.")
     built_for_cuda = build.CUDA_VERSION.split(".")[0]
@@ -42,7 +42,7 @@ def load_kernel_library() -> None:
         ) from None
 
 
-# Two builds of one version differ in the last two.
+# The commit and the CUDA version tell two builds of one release apart.
 _PYTORCH = str(torch.__version__), torch.version.git_version, torch.version.cuda or ""
 
 check_pytorch(str(torch.__version__), torch.version.cuda)

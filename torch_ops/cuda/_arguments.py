@@ -12,7 +12,7 @@ Device = torch.device | str | int | None
 
 
 def cuda_device(feature: str, device: Device) -> torch.device:
-    """With its index. CUDA is running afterwards."""
+    """The CUDA device with its index filled in. It initialises CUDA."""
     wanted = (
         torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cuda")
     )

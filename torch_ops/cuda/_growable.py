@@ -104,9 +104,10 @@ class GrowableTensor:
             self._resize(operator.index(rows), Tensor.zero_)
 
     def trim(self) -> int:
-        """Returns the memory that no row and no live view needs, and says how many bytes that was.
+        """Frees the memory that no row and no live view needs, and returns its size in bytes.
 
-        It waits for the device. A captured graph is no view: it must not touch the rows that went.
+        It waits for the device. A captured graph does not count as a view, so it must not touch the
+        rows that were dropped.
         """
         refuse_capture("GrowableTensor.trim")
         with self._lock:

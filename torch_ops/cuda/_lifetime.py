@@ -24,7 +24,7 @@ def _retire(resource: object, devices: Sequence[torch.device]) -> None:
 
 
 def release_retired() -> None:
-    """A collection may come during a capture, which waiting would end. Then it is put off."""
+    """Frees the retired resources, except during a capture, which synchronising would break."""
     while _retired:
         try:
             entry = _retired.popleft()
@@ -47,7 +47,7 @@ def _became_idle(devices: Sequence[torch.device]) -> bool:
 
 
 def allocating(feature: str, allocate: Callable[[], _Result]) -> _Result:
-    """Calls `allocate` once what was put off is released, and PyTorch's cache too if need be."""
+    """Frees retired resources and calls `allocate`, emptying PyTorch's cache if need be."""
     release_retired()
     return making_room(feature, allocate)
 

@@ -16,7 +16,7 @@ _SENDING_A_VIEW = "a Multicast's tensor cannot go to another process. Send its `
 
 
 class _Memory:
-    """The tensors keep it alive."""
+    """The multicast buffer. Each tensor's storage holds it, so it lives as long as any of them."""
 
     def __init__(self, devices: Sequence[torch.device], size_bytes: int) -> None:
         indices = [device.index for device in devices]

@@ -87,7 +87,7 @@ def sm_groups(device: torch.device) -> "_C.SmGroups":
     return _C.SmGroups(device.index)
 
 
-# For good, like PyTorch's own streams: its allocator and graphs go on using one that was dropped.
+# Never freed, like PyTorch's own streams: its allocator and graphs may still use a dropped one.
 @functools.cache
 def _partition(device: torch.device, share: Share) -> SmPartition:
     native = allocating("partition_sms", lambda: _C.SmPartition(sm_groups(device), *share))

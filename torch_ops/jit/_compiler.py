@@ -27,7 +27,7 @@ class CompileWarning(UserWarning):
 
 
 class Contents(NamedTuple):
-    """Of a cubin, as the cache keeps them."""
+    """What a cubin holds, in the form that the cache stores."""
 
     kernels: Mapping[str, Sequence[str]]  # By name: the symbol, and the demangled probe.
     variables: Sequence[str]  # The source's own in global memory.

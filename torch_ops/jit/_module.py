@@ -22,7 +22,7 @@ class Module:
     def __init__(self, binary: Binary, instantiate: Callable[[str], Binary] | None = None) -> None:
         self.__kernels = {name: Kernel(name, binary) for name in binary.kernels}
         self.__instantiate = instantiate
-        # Found there, a kernel costs a launch no call of __getattr__.
+        # As plain attributes, so that `module.add` costs a launch no call of __getattr__.
         vars(self).update(self.__kernels)
 
     def __getitem__(self, name: str) -> Kernel:

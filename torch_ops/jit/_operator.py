@@ -30,7 +30,7 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 class _Definition:
     library: torch.library.Library  # An operator lasts as long as its library.
     schema: str
-    # Callers may hold these, the earlier definitions' too.
+    # The op objects that callers may hold, those of replaced definitions included.
     handles: list[object]
     was_traced: bool = False
 
@@ -40,7 +40,7 @@ _defining = threading.Lock()
 
 
 def describe_operators() -> str:
-    """All that compiled code assumes of them. It finds the kernel and its launch when it runs."""
+    """The schemas and tags, for cache keys. Compiled code looks the kernel up when it runs."""
     with _defining:
         return str((sorted(name + each.schema for name, each in _definitions.items()), _TAGS))
 

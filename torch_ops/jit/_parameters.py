@@ -136,7 +136,7 @@ class Spelling(NamedTuple):
 
 
 def spellings_of(declarations: Sequence[Sequence[str]]) -> dict[int, list[Spelling]]:
-    """For each length of these parameter lists. Where they differ, a parameter has no name."""
+    """The parameters' spellings, by the length of the list. A name that differs becomes None."""
     spellings = {}
     for length in set(map(len, declarations)):
         fitting = (each for each in declarations if len(each) == length)

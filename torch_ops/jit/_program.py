@@ -35,7 +35,7 @@ class Program:
         self.binary, self._variables = self._build(names)
 
     def instantiate(self, name: str) -> Binary:
-        """It is a binary of its own."""
+        """Compiles an instance of a template, into a binary of its own."""
         if self._find_includes() != self._includes:
             raise RuntimeError(f"{name}: a header has changed since jit.compile. Compile it again.")
         binary, variables = self._build([*self._plain_names, name])

@@ -92,7 +92,7 @@ def _untyped(name: str, size: int) -> Parameter:
 
 
 def _typed(name: str, found: _Parameters, declared: str) -> _Parameters:
-    """The compiler reads the signature, so it may be any C++."""
+    """The parameters of a declared signature. NVRTC parses it, so it may be any C++."""
     listed = re.sub(r"^\s*\((.*)\)\s*$", r"\1", declared, flags=re.DOTALL)
     typed = compile(f"__global__ void declared({listed}) {{}}").declared.parameters
     if len(typed) != len(found):

@@ -21,7 +21,7 @@ def as_nvcc_reads(text: str) -> str:
 
 
 def without_literals(code: str) -> str:
-    """Without its strings and characters. It must have no comments."""
+    """The code with its string and character literals emptied. It must have no comments."""
     return re.sub(_LITERAL, '""', code, flags=re.DOTALL)
 
 
@@ -98,7 +98,7 @@ def file_stamp(path: Path) -> str:
 
 
 def declared_name(kernel: str) -> str:
-    """Without its namespace, template arguments and parameters."""
+    """The kernel's name without its namespace, template arguments and parameters."""
     return re.sub(r"[<(].*", "", kernel, flags=re.DOTALL).split("::")[-1].strip("& ")
 
 
@@ -115,7 +115,7 @@ def declarations_of(name: str, code: str) -> list[list[str]]:
 
 @functools.lru_cache(maxsize=4)
 def _parameter_lists(code: str) -> dict[str, list[int]]:
-    """Where they open, by each name that is followed by one in the head of a kernel."""
+    """For each name in the head of a kernel, the positions at which a parameter list follows it."""
     openings = defaultdict(list)
     name_and_opening = re.compile(r"(?<![\w$])([\w$]+)(?=\s*(?:<[^(]*>\s*)?(\())")
     for head in re.finditer(r"__global__(?:(?!__global__)[^;{}])*", code):

@@ -36,7 +36,7 @@ def accelerate(model: Module, *, batch_invariant: bool = False) -> Report:
 
 
 def accelerate_as(function: str, model: Module, batch_invariant: bool) -> Report:
-    """For the public ``function``, whose caller gets the warning."""
+    """`accelerate` on behalf of the public ``function``, which a warning then names."""
     survey = Survey(model, batch_invariant)
     replacements = replacement_classes()
     kinds: tuple[type[Module], ...] = tuple(replacements)
@@ -95,7 +95,7 @@ def replacement_classes() -> dict[type, type]:
 
 
 def _layer_class(layer: Module) -> type:
-    """Its class, or that from which a parametrisation or FSDP has derived one for it."""
+    """The layer's class, looking through the subclass that a parametrisation or FSDP adds."""
     kind: type = type(layer)
     if is_parametrized(layer) or kind.__bases__[0].__name__ == "FSDPModule":
         return kind.__bases__[-1]
@@ -103,6 +103,7 @@ def _layer_class(layer: Module) -> type:
 
 
 def _rebase(layer: Module, classes: dict[type, type]) -> None:
+    """Swaps the layer's class as ``classes`` says, and keeps such a subclass on top of it."""
     kind, old = type(layer), _layer_class(layer)
     if new := classes.get(old):
         if kind is not old:

@@ -43,6 +43,7 @@ def reaches_class_forward(module: Module) -> bool:
 
 
 def _holders_of_forward(module: Module) -> Iterator[_Setter]:
+    """A setter for each place where a wrapper on the instance holds the class's ``forward``."""
     if "forward" not in vars(module):
         return
     forward = MethodType(type(module).forward, module)

@@ -29,7 +29,7 @@ _CLAMPED_STEEPNESS = 1.702
 
 
 class Operands(NamedTuple):
-    """A module in the terms of ``experts``."""
+    """A transformers experts module, as the arguments of ``experts``."""
 
     gate_up: Tensor
     down: Tensor
@@ -49,7 +49,7 @@ def is_experts(module: Module) -> bool:
 
 
 def stack_of(module: Any, name: str) -> Tensor:
-    """As [experts, out, in]."""
+    """The module's stack of weights of that name, as [experts, out, in]."""
     stack: Tensor = getattr(module, name)
     return stack.mT if module.is_transposed else stack
 
@@ -70,7 +70,7 @@ def why_not_served(module: Any) -> str | None:
 
 
 def operands_of(module: Any) -> Operands:
-    """For a module that is served."""
+    """Only for a module that is served: see ``why_not_served``."""
     gate: Any = _gate_of(module)
     biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in STACKS]
     is_clamped = gate == "clamped_swiglu"
@@ -86,7 +86,10 @@ def has_packed_stack(module: Module) -> bool:
 
 
 def select_ours(modules: list[Any], batch_invariant: bool) -> None:
-    """For all of a model's experts. Those that share a config share their implementation."""
+    """Switches a model's experts to our implementation.
+
+    The choice lives in the config, which modules share. So all former choices are noted first.
+    """
     for module in modules:
         if (current := module.config._experts_implementation) != IMPLEMENTATION:
             vars(module)[_FORMER] = current
@@ -97,7 +100,7 @@ def select_ours(modules: list[Any], batch_invariant: bool) -> None:
 
 
 def deselect_ours(modules: list[Any]) -> None:
-    """But not for packed experts, which the other implementations cannot multiply by."""
+    """Undoes ``select_ours``, except for packed experts, which no other implementation can run."""
     packed_configs = {id(each.config) for each in modules if has_packed_stack(each)}
     for module in modules:
         vars(module).pop("batch_invariant", None)
@@ -115,7 +118,7 @@ def _constant_when_compiled(function: _Function) -> _Function:
 
 @_constant_when_compiled
 def runs_portably(device: torch.device, dtype: torch.dtype) -> bool:
-    """On the CUDA cores, which lose to PyTorch's own products."""
+    """Whether ``experts`` would run on the CUDA cores, and so be slower than PyTorch."""
     return (
         device.type == "cuda" and route_for(device, dtype, False, False).backend != Backend.HOPPER
     )

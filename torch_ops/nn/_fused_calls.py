@@ -73,6 +73,7 @@ def activation_name(function: object) -> Activation | None:
 
 
 def _operands(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Tensor], list[Tensor]] | None:
+    """The layers' weights and biases, or None if they cannot share a launch on this call."""
     if not is_served(x) or may_have_global_hooks():
         return None
     weights: list[Tensor] = []

@@ -25,7 +25,7 @@ from torch_ops.nn import _fused_calls
 from torch_ops.nn._class_change import members_posing_as
 from torch_ops.nn._fusion_sites import Sites
 
-# Their metaclasses and __init_subclass__ hooks do not mind a second class of the same name.
+# Packages whose metaclasses and __init_subclass__ hooks accept a second class of the same name.
 _KNOWN_PACKAGES = ("abc", "builtins", "torch", "torch_ops", "transformers", "typing")
 # Hugging Face's decorators only prepare a call and pass it on.
 _WRAPPING_PACKAGES = ("kernels", "transformers")
@@ -34,7 +34,7 @@ _RESULTS = "_torch_ops_results"
 
 
 class CannotFuse(Exception):
-    """Its message says why."""
+    """A module's ``forward`` cannot be rewritten. The message says why."""
 
 
 @dataclasses.dataclass

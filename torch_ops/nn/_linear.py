@@ -1,3 +1,5 @@
+"""The drop-in ``nn.Linear``, and the tests of which tensors our operators take."""
+
 from typing import Any
 
 import torch
@@ -48,7 +50,7 @@ def matrix_of(layer: Any) -> Tensor:
 
 
 def apply_layer(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
-    """``weight`` is the layer's, as [out, in]."""
+    """The ``forward`` of our Linear and Conv1D. ``weight`` is the layer's, as [out, in]."""
     # A wrapper may still call this after ``restore`` has taken the mode away.
     bias, batch_invariant = layer.bias, getattr(layer, "batch_invariant", False)
     if getattr(layer, "quantize_x", False):  # No other route would round x.

@@ -113,7 +113,7 @@ def choose_before_loading(
 
 
 def packed_parameter(layer: Module, weight: Tensor, options: dict[str, Any]) -> Tensor:
-    """For a weight that is about to become the layer's. It stays if packing would save nothing."""
+    """The packed parameter for a weight being loaded, or that weight if packing saves nothing."""
     is_transposed = _is_transposed(layer)
     with torch.inference_mode(False):
         packed = packing.pack(weight.mT if is_transposed else weight, **options)
@@ -136,13 +136,13 @@ class _Holder(NamedTuple):
 
     @property
     def weight(self) -> Tensor:
-        """With its outputs along its rows."""
+        """As [..., out, in]."""
         weight: Tensor = getattr(self.module, self.key)
         return weight.mT if _is_transposed(self.module) else weight
 
 
 def _weights_of(choice: Choice) -> list[dict[str, _Holder]]:
-    """Those that hold each weight, by their names in the report."""
+    """For each chosen weight, the places that hold it, by their names in the report."""
     groups = [
         {name: _Holder(each, "weight") for name, each in layers.items()} for layers in choice.groups
     ]
@@ -206,7 +206,7 @@ def _relative_error(packed: PackedWeight, dense: Tensor) -> float:
 
 
 def _holders_of_packed_weights(model: Module) -> list[list[tuple[Module, str]]]:
-    """The modules and attributes that hold each."""
+    """For each packed weight, the modules and attributes that hold it."""
     holders: dict[int, list[tuple[Module, str]]] = collections.defaultdict(list)
     for module in model.modules():
         for key, parameter in module._parameters.items():

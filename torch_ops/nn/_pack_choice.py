@@ -27,11 +27,11 @@ _Holders = list[tuple[str, str]]  # The module names and attributes that hold on
 
 @dataclass
 class Choice:
-    """It holds layers and no weights, so that each weight can be freed as soon as it is packed."""
+    """What to pack. It holds layers and no weights, so that each can be freed once packed."""
 
     groups: list[dict[str, Module]]  # The layers that share one weight, by name.
     left_out: dict[str, str]
-    other_dtypes: set[torch.dtype]  # Of the weights that nothing else keeps from being packed.
+    other_dtypes: set[torch.dtype]  # Of the weights that are left out only for their dtype.
     stacks: dict[str, Module]  # Each stack of experts' weights, by name, and its module.
 
 
@@ -47,7 +47,7 @@ def choose_layers(
 
 
 def modules_named(model: Module, skip: object) -> set[Module]:
-    """Those whose names end in one of the patterns, and all that they hold."""
+    """The modules whose names end in one of ``skip``'s patterns, and all of their submodules."""
     patterns = [skip] if isinstance(skip, str) else skip
     if not (isinstance(patterns, Collection) and all(isinstance(each, str) for each in patterns)):
         raise TypeError(f"nn.pack: expected modules' names as skip, got {skip!r}")
@@ -130,7 +130,7 @@ def _note_other_dtype(choice: Choice, format: str, dtype: torch.dtype) -> str | 
 
 
 def _why_not_its_own(layer: Any, is_loading: bool, key: str = "weight") -> str | None:
-    """Whether the layer holds a plain matrix, or a stack of them, whose values are here."""
+    """None if the layer holds a plain matrix or stack as a parameter, with its values present."""
     weight = layer._parameters.get(key)
     if weight is None:
         return "its weight is no parameter, but computed by a hook or held elsewhere"
@@ -169,7 +169,7 @@ def _is_lora(module: Module) -> bool:
 
 
 def _is_plain_lora(module: Module) -> bool:
-    """peft's reads its base layer's weight only for merging. Variants such as DoRA always do."""
+    """Plain LoRA reads the base layer's weight only to merge. Variants such as DoRA always do."""
     return _is_lora(module) and not getattr(module, "lora_variant", None)
 
 

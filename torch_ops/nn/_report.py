@@ -1,3 +1,5 @@
+"""The report that ``accelerate`` and ``pack`` return, and how it prints."""
+
 import collections
 import dataclasses
 import re
@@ -90,7 +92,7 @@ def label_of(entries: dict[str, str]) -> str:
 
 
 def _percent(share: float) -> str:
-    """Never rounded to all or nothing."""
+    """A percentage that shows 0% or 100% only if it is exactly that."""
     return f"{share:.0%}" if share in (0, 1) else f"{min(max(share, 0.001), 0.999):.1%}"
 
 

@@ -26,7 +26,7 @@ from torch_ops.nn._linear import is_served, is_served_layer
 
 
 def routers_in(block: Module) -> dict[str, Module]:
-    """Among its children, if experts are too."""
+    """The routers among the block's children, if it also has experts among them."""
     if not any(map(is_experts, block.children())):
         return {}
     return {name: child for name, child in block.named_children() if _is_router(child)}

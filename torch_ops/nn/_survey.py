@@ -30,7 +30,7 @@ from torch_ops.packing._column_order import operator_bytes
 
 
 class Survey:
-    """As things stand. Each call of the model decides again."""
+    """Collects the report. That is a snapshot: each call of the model decides anew what runs."""
 
     def __init__(self, model: Module, batch_invariant: bool) -> None:
         self._modules = dict(model.named_modules())
@@ -56,6 +56,7 @@ class Survey:
             self._found.replaced[name] += f"; {bypass}"
 
     def _bypass_of(self, name: str) -> str | None:
+        """Says so if another module multiplies by this layer's weight without calling the layer."""
         layer = self._modules[name]
         if (reader := self._readers.reader_of.get(layer)) is None:
             return None
@@ -147,7 +148,7 @@ class Survey:
         return dataclasses.replace(found, unserved=unserved, batch_dependent=dependent)
 
     def _kind(self, name: str) -> str:
-        """With its package where the name alone misleads, as PyG's ``Linear`` does."""
+        """The module's class name, with its package if that is just ``Linear``, as PyG's is."""
         kind = type(self._modules[name])
         package = kind.__module__.partition(".")[0]
         return f"{package}'s Linear" if kind.__name__ == "Linear" else kind.__name__

@@ -81,6 +81,8 @@ class _Uses:
 
 
 class _Frame:
+    """Walks one function's source, and tracks which modules and weights each name may hold."""
+
     def __init__(self, uses: _Uses, function: FunctionType, names: dict[str, _Values]) -> None:
         self.returned = _NOTHING
         self._uses, self._names = uses, names
@@ -214,7 +216,7 @@ def _union(groups: Iterable[Iterable[object]]) -> _Values:
 
 
 def _items(container: object, index: ast.expr | None = None) -> Iterable[object]:
-    """Those that the index may select."""
+    """The modules of a container that the index may select. Anything else stands for itself."""
     if not isinstance(container, (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)):
         return [container]
     if index is not None:
@@ -228,13 +230,13 @@ def _items(container: object, index: ast.expr | None = None) -> Iterable[object]
 
 
 def _has_fast_path(layer: Module) -> bool:
-    """Whether a ``TransformerEncoderLayer`` may take it in eval mode."""
+    """Whether a ``TransformerEncoderLayer`` may take PyTorch's fused path in eval mode."""
     batch_first = getattr(layer.self_attn, "batch_first", False)
     return batch_first and torch.backends.mha.get_fastpath_enabled()
 
 
 def _definitions(kind: type[Module], name: str) -> list[FunctionType]:
-    """Of the method or property, and of those that it overrides if it may call them."""
+    """The class's method or property of that name, and the overridden ones that it may call."""
     functions = []
     for owner in kind.__mro__:
         member = vars(owner).get(name)

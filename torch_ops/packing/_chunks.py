@@ -17,7 +17,7 @@ Index = tuple[int | slice, ...]
 
 
 def chunks(weight: Tensor) -> Iterator[tuple[Index, Index]]:
-    """The rows of each chunk of a `[..., N, K]` tensor, and its strips."""
+    """For each chunk of a `[..., N, K]` tensor, the index of its rows and that of its strips."""
     *stack, n, k = weight.shape
     if k == 0 or not has_values(weight):
         return
@@ -29,7 +29,7 @@ def chunks(weight: Tensor) -> Iterator[tuple[Index, Index]]:
 
 
 def padded(tensor: Tensor, rows: int = 1, columns: int = 1) -> Tensor:
-    """With zeros up to multiples of these in the last two dimensions."""
+    """Pads the last two dimensions with zeros, to multiples of `rows` and `columns`."""
     more_rows, more_columns = -tensor.shape[-2] % rows, -tensor.shape[-1] % columns
     return F.pad(tensor, (0, more_columns, 0, more_rows)) if more_rows or more_columns else tensor
 

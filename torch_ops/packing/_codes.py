@@ -96,7 +96,7 @@ def from_tensors(
     group_size: object,
     group_indices: object = None,
 ) -> Codes:
-    """Checks `from_codes`' arguments."""
+    """Checks `from_codes`' arguments, and converts them to `Codes`."""
     codes = check_tensor(_OP, f"{format} codes", codes, _CODE_DTYPES[format])
     check_matrices(_OP, "codes", codes)
     scale_dtypes = (*((torch.uint8,) if format == "mxfp4" else FLOATS), torch.float8_e8m0fnu)
@@ -150,14 +150,14 @@ def to_tensors(plain: Codes) -> tuple[Tensor, Tensor, Tensor | None]:
 
 
 def _as_matrices(name: str, tensor: Tensor, codes: Tensor) -> Tensor:
-    """One value for a matrix, or for each row, may come without its dimensions of size 1."""
+    """Adds the trailing dimensions of size 1 that per-matrix or per-row values may lack."""
     if tensor.device != codes.device:
         raise ValueError(f"{_OP}: expected {name} on {codes.device}, got {tensor.device}")
     return tensor.reshape([*tensor.shape, *[1] * (codes.dim() - tensor.dim())])
 
 
 def _if_scattered(group_indices: object, codes: Tensor, scheme: Scheme) -> Tensor | None:
-    """None if they say what would hold without them."""
+    """The checked group indices, or None if each group's columns are adjacent anyway."""
     indices = check_tensor(_OP, "group_indices", group_indices, _INTEGERS)
     if codes.dim() != 2 or indices.shape != codes.shape[1:] or indices.device != codes.device:
         raise ValueError(

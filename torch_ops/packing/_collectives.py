@@ -26,7 +26,7 @@ def _receive(weight: Tensor, message: Any) -> None:
 
 
 def _finished(weight: Tensor, group: Any, root: int) -> Any:
-    """The `Work` that a collective returns."""
+    """The `Work` that a collective must return. Only a real one makes it, so this sends a byte."""
     byte = torch.zeros(1, dtype=torch.uint8, device=weight.device)
     return torch.ops.c10d.broadcast_([byte], group, root, 0, False)[1]
 

@@ -12,6 +12,7 @@ from torch_ops.packing._weight import PackedWeight, data_of
 
 
 def operator_bytes(weight: PackedWeight) -> Tensor:
+    """The weight's bytes without the column order at their end, which the operators do not know."""
     layout, data = weight._contents.layout, data_of(weight)
     return data[: layout.operator_bytes] if layout and layout.column_order else data
 
@@ -23,9 +24,10 @@ def share_order(weights: Sequence[Tensor]) -> bool:
 
 
 def gathered(x: Tensor, weight: Tensor) -> Tensor:
+    """x with its columns in the order in which the weight's are stored."""
     order = _order_of(weight)
     if order is None or x.shape[-1:] != order.shape or x.device != order.device:
-        return x  # Where it does not fit, the product has the better message.
+        return x  # If x does not fit, the product raises the clearer error.
     columns: Tensor = torch.ops.torch_ops._gather_columns.default(x, order)
     return columns
 

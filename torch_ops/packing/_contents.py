@@ -42,7 +42,7 @@ class Contents:
 
     @staticmethod
     def encode(plain: Plain, dtype: torch.dtype, like: Layout | None = None) -> "Contents":
-        """Takes the layout `like`, if that can hold the values."""
+        """Lays the values out in memory, reusing the layout `like` if that can hold them."""
         if isinstance(plain, Codes):
             return Contents(*_lossy.encode(plain, dtype, like), plain.scheme, dtype)
         encoded = _lossless.encode(plain, like)
@@ -60,7 +60,7 @@ class Contents:
         return contents
 
     def view(self, matrices: Tensor) -> "Contents":
-        """For some of a stack's matrices, whose scheme a write into the stack may change."""
+        """Contents for some matrices of this stack. They follow when `copy_` changes its scheme."""
         contents = self.with_data(matrices)
         contents._scheme, contents.is_view = self._scheme, True
         return contents

@@ -38,7 +38,7 @@ def arrange(encoding: str, codes: Tensor) -> Tensor:
 
 
 def as_matrix(encoding: str, arranged: Tensor) -> Tensor:
-    """Undoes `arrange`, but for its padding."""
+    """Undoes `arrange`, but keeps its padding."""
     strips = len(arranged)
     if encoding in ("fp8", "int8"):
         codes = _reordered(_swizzled(arranged), strips, _BYTES, _MATRIX)

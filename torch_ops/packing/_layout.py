@@ -39,8 +39,8 @@ class Layout(NamedTuple):
     group_size: int = 0
     too_wide: int = 0  # Bit 0 for float16 x and bit 1 for bfloat16 x: see _lossy._too_wide.
     escape_capacity: int = 0
-    # If the columns are stored sorted by group, that order follows the sections as K int32s. This
-    # is its hash, and else 0, so that layers can tell without the device whether they share it.
+    # If the columns are stored sorted by group, their order follows the sections as K int32s, and
+    # this is its hash, so that the host can tell whether two layers share it. Otherwise it is 0.
     column_order: int = 0
 
     @staticmethod
@@ -76,12 +76,12 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of one matrix."""
+        """The size of one matrix."""
         return self.operator_bytes + (4 * self.k if self.column_order else 0)
 
     @property
     def operator_bytes(self) -> int:
-        """Of the sections, which are all that the operators know of."""
+        """The size without the column order, which the operators do not know of."""
         start, shape = self._extents()[-1]
         return start + math.prod(shape)
 
@@ -116,7 +116,7 @@ class Layout(NamedTuple):
 
 
 def power_of_two(exponents: Tensor) -> Tensor:
-    """In float32, and exact on every device, which `exp2` need not be."""
+    """`2 ** exponents` in float32. It is exact on every device, which `exp2` need not be."""
     return ((exponents + 1023) << 52).view(torch.float64).float()
 
 

@@ -20,7 +20,8 @@ _POSITION_BITS = 15
 # Each escape slows a product down. This just admits bfloat16 randn on the CPU, with 0.6% of zeros.
 _MOST_ESCAPES = 0.007
 _LEAST_SAVING = 0.1
-# Room in each strip for each column, 0.06 bits a weight, so that another weight usually fits.
+# Escape slots for each column of a strip, so that copy_ usually keeps the layout. They cost 0.06
+# bits a weight.
 _SPARE_ESCAPES = 0.03
 
 
@@ -75,7 +76,7 @@ def encode_with_bases(
 
 
 def _bytes_of(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The low ones and the high ones."""
+    """The low and the high byte of each value."""
     both = values.contiguous().view(-1, 1).view(torch.uint8).view(*values.shape, 2)
     return both[..., 0], both[..., 1]
 

@@ -16,7 +16,7 @@ _LARGEST_EXPONENT = 254
 
 
 def encode(plain: Codes, dtype: torch.dtype, like: Layout | None = None) -> tuple[Tensor, Layout]:
-    """Takes the layout `like`, if that can hold the values."""
+    """The bytes and their layout. It reuses the layout `like`, if that can hold the values."""
     scheme, codes, scales, zero_points, group_indices = plain
     order = None if group_indices is None else group_indices.argsort(stable=True).int()
     if order is not None:
@@ -93,7 +93,7 @@ def _decode_as_stored(data: Tensor, layout: Layout, scheme: Scheme) -> Codes:
 
 
 def _stored_group_size(scheme: Scheme, k: int) -> int:
-    """A power of two, or 0 where the row's factor can be its only scale."""
+    """The group size in memory: a power of two, or 0 if the row's factor is its only scale."""
     columns = scheme.group_columns
     if scheme.format == "mxfp4" or (columns != WHOLE and not 0 < k <= columns):
         return min(columns & -columns, WHOLE_ROW)
@@ -128,7 +128,10 @@ def _largest_in_row(scales: Tensor) -> Tensor:
 
 
 def _too_wide(plain: Codes) -> int:
-    """The dtypes of x in whose 16 bits the Hopper kernel would lose a row's smallest scales."""
+    """A mask of x's dtypes (1: float16, 2: bfloat16) that cannot hold a row's range of scales.
+
+    The Hopper kernel applies group scales in x's dtype, and would lose the smallest ones.
+    """
     scheme, codes, scales, zero_points, _ = plain
     if scales.numel() == 0 or not has_values(scales):
         return 0

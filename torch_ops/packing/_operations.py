@@ -73,15 +73,15 @@ def _can_be_data_of(target: Tensor, value: Tensor) -> bool:
     return bool(aten._has_compatible_shallow_copy_type.default.decompose(target, value))
 
 
-# That setter asks nothing else of its value, and autograd answers before __torch_dispatch__ could.
-# Only tensor subclasses and dispatch modes have this key.
+# The setter of `.data` checks its value only with this op, which never reaches __torch_dispatch__.
+# So it is overridden at a dispatch key that only tensor subclasses and dispatch modes have.
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_has_compatible_shallow_copy_type", _can_be_data_of, "PythonTLSSnapshot")
 
 
 @overrides(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _stay_frozen(weight: PackedWeight, requires_grad: bool = True) -> Tensor:
-    """Not an error, since it is `nn.Parameter`'s default and whole models are unfrozen at once."""
+    """Only warns, since `nn.Parameter` asks for gradients by default, as does unfreezing."""
     if isinstance(weight, torch.nn.Parameter):  # Not yet so for the one that Module.to makes.
         weight._contents.trains_if_unpacked = requires_grad
     if requires_grad:
@@ -155,7 +155,7 @@ def _is_shared(weight: PackedWeight) -> bool:
 
 
 def _new_tensor(operator: Any, weight: PackedWeight, size: Any, *args: Any, **kwargs: Any) -> Any:
-    """One that could hold the weight or a shard is how FSDP would expand it."""
+    """`new_empty` and the like refuse the weight's or a shard's shape, which FSDP asks for."""
     is_alike = len(size) == weight.dim() and all(size) and kwargs.get("dtype") is None
     if is_alike and sum(bool(new != own) for new, own in zip(size, weight.shape, strict=True)) < 2:
         raise refusal(

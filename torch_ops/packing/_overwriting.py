@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def _write(function: Any, target: Tensor, *args: object, **kwargs: object) -> Any:
-    """Autograd would make the weight a node of a trainable source's graph."""
+    """Detaches the source, or autograd would make the packed weight a node of its graph."""
     with torch._C.DisableTorchFunctionSubclass():
         if isinstance(target, PackedWeight):
             args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))

@@ -187,12 +187,12 @@ def linear_multi(
 
 
 def _dense_plan(plan: str | None) -> str | None:
-    """For a weight in 16 bits, where "unpack" has nothing to do."""
+    """Drops the plan "unpack", which means nothing for a weight in 16 bits."""
     return None if plan == "unpack" else plan
 
 
 def _ready(x: Tensor, weight: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
-    """The operators' weight and format, if nothing is left for Python to check."""
+    """The bytes and format for the fast path, or None if the call needs the checks in Python."""
     if type(weight) is PackedWeight and type(x) is Tensor and not weight._is_transposed:
         contents = weight._contents
         if x.dtype is contents.dtype and contents.is_packed_matrix:
@@ -247,7 +247,7 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def _times_matrix(x: Tensor, transpose: PackedWeight, bias: Tensor | None) -> Tensor:
-    """`x @ weight + bias`. Backward passes ask for it, where they saw only a matrix product."""
+    """`x @ weight + bias` for an [N, K] weight, which is what autograd asks for as x's gradient."""
     _check_agree("linear", "weight", x, transpose, follows_autocast=True)
     if bias is not None and bias.shape != transpose.shape[:1]:
         raise RuntimeError(

@@ -67,7 +67,7 @@ def _reach(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 
 def _covering_scales(span: Tensor, steps: int, dtype: torch.dtype, limit: float) -> Tensor:
-    """The smallest values of `dtype` of which `steps` cover the span, short of `limit`."""
+    """The smallest scales in `dtype` with `steps * scale >= span`, one less if over `limit`."""
     scales = (span / steps).to(dtype)
     bits = scales.view(torch.int16 if dtype.itemsize == 2 else torch.int32)
     bits += scales.double() * steps < span

@@ -69,7 +69,10 @@ def from_record(record: dict[str, Any]) -> Contents:
 
 
 def _stored(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-    """On the CPU, as `torch.save` holds a whole model's at once. Plain pickle cannot load fp8."""
+    """Moves it to the CPU, since `torch.save` holds those of a whole model at once.
+
+    One-byte dtypes go as uint8, since plain pickle cannot load fp8.
+    """
     on_host = tensor if tensor.is_meta else tensor.cpu()
     return on_host.view(torch.uint8) if tensor.element_size() == 1 else on_host, tensor.dtype
 

@@ -85,7 +85,7 @@ def _stack(weights: Sequence[Tensor], dim: int = 0) -> PackedWeight:
 
 
 def _detached(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    """Autograd takes a shard for a view, which would keep the whole weight in memory."""
+    """Detaches the shards, since as autograd's views they would keep the whole weight in memory."""
     with torch._C.DisableTorchFunctionSubclass():
         return tree_map_only(PackedWeight, Tensor.detach, function(*args, **kwargs))
 
@@ -97,7 +97,7 @@ for _name in ("narrow", "select", "unbind", "chunk", "split", "split_with_sizes"
 
 
 def _axis(weight: PackedWeight, dim: int) -> int:
-    """Counted from the end, and before any transposition."""
+    """`dim` as _STACK, _ROWS or _COLUMNS of the stored weight, before any transposition."""
     axis = range(-weight.dim(), 0)[dim]
     return _ROWS + _COLUMNS - axis if weight._is_transposed and axis != _STACK else axis
 
@@ -163,7 +163,7 @@ def _part(plain: Plain, axis: int, part: range) -> Plain:
 
 
 def regrouped(plain: Codes, columns: int) -> Codes:
-    """With groups of `columns`, which divides the size that they have."""
+    """The same values in groups of `columns`, which must divide the present group size."""
     scheme, codes, scales, zero_points, _ = plain
     if columns == scheme.group_columns:
         return plain

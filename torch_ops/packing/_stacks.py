@@ -23,5 +23,5 @@ def stack_operand(op: str, name: str, x: Tensor, stack: Tensor) -> tuple[Tensor,
         check_dtypes_agree(op, name, x, stack)
     if not format:
         return data.to(dtype), ()
-    # Without the padding between matrices, which would pass for room for escapes.
+    # Without the padding between matrices: the operator infers the escapes' room from the size.
     return data.narrow(1, 0, matrix_bytes), format

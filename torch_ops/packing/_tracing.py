@@ -1,4 +1,4 @@
-"""Telling tensors that have values from those that only stand for some."""
+"""Tells real tensors from traced ones, and keeps code that needs real ones out of graphs."""
 
 import functools
 from collections.abc import Callable

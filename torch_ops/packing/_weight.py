@@ -25,7 +25,7 @@ from torch_ops.packing._tracing import outside_graphs
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
-# What a packed weight can do: PyTorch's functions, above autograd, and its operators, below.
+# The handlers of __torch_function__, which runs above autograd, and of __torch_dispatch__, below.
 _FUNCTIONS: dict[object, Callable[..., Any]] = {}
 _OPERATORS: dict[object, Callable[..., Any]] = {}
 
@@ -158,7 +158,10 @@ class PackedWeight(Tensor):
 
     @property
     def _as_stack(self) -> tuple[torch.dtype, int, tuple[int, ...]]:
-        """The dtype, a matrix's bytes and the format. Dynamo cannot read a view's `_contents`."""
+        """The dtype, one matrix's size in bytes, and the operators' format.
+
+        A property, since newer Dynamo cannot trace `_contents` of a view made inside the graph.
+        """
         contents = self._contents
         return (
             contents.dtype,
@@ -204,7 +207,7 @@ class PackedWeight(Tensor):
         return weight
 
     def _attributes(self) -> dict[str, Any]:
-        """Those that others have set, such as the one that makes it an `nn.Parameter`."""
+        """The attributes that other code has set, such as the mark of an `nn.Parameter`."""
         self._clear_non_serializable_cached_data()  # type: ignore[no-untyped-call]
         own = ("_contents", "_is_transposed")
         return {name: value for name, value in self.__dict__.items() if name not in own}
@@ -305,7 +308,7 @@ def refusal(what: str) -> NotImplementedError:
 
 
 def implements(*targets: object) -> Callable[[_Handler], _Handler]:
-    """Has a function stand in for PyTorch's operators, when a packed weight is an argument."""
+    """Registers a handler for these operators in `PackedWeight.__torch_dispatch__`."""
 
     def register(handler: _Handler) -> _Handler:
         _OPERATORS.update(dict.fromkeys(targets, handler))
@@ -315,7 +318,7 @@ def implements(*targets: object) -> Callable[[_Handler], _Handler]:
 
 
 def overrides(*targets: object) -> Callable[[_Handler], _Handler]:
-    """The same for its functions, before autograd and autocast have seen the call."""
+    """Registers one in `__torch_function__`, which runs before autograd and autocast."""
 
     def register(handler: _Handler) -> _Handler:
         _FUNCTIONS.update(dict.fromkeys(targets, handler))
@@ -336,6 +339,7 @@ def data_of(weight: PackedWeight) -> Tensor:
 
 
 def _baked_in(weight: PackedWeight) -> list[int]:
+    """What an exported graph assumes of the weight's layout."""
     return [*(weight._layout or ()), *([weight._column_order] if weight._column_order else [])]
 
 

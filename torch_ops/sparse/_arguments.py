@@ -1,4 +1,4 @@
-"""What a matrix may be made of. These checks allocate nothing, so they come first."""
+"""Checks of a matrix's and a product's arguments."""
 
 import operator
 from collections.abc import Sequence
@@ -73,7 +73,7 @@ def check_edges(edge_index: Tensor, values: Tensor | None) -> None:
 
 
 def check_nodes(role: str, nodes: Tensor, count: int) -> None:
-    """Unlike the others, it reads the data."""
+    """Checks that the nodes are in range. It reads the data, and so waits for the device."""
     strays = ((nodes < 0) | (nodes >= count)).nonzero()
     if len(strays):
         edge = int(strays[0])

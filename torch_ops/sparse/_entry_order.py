@@ -1,4 +1,4 @@
-"""Values that a caller gives in another order than the matrix keeps them in, as a graph's are."""
+"""Moves values between the caller's order, such as that of a graph's edges, and CSR order."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def in_given_order(stored: Tensor, order: Tensor | None) -> Tensor:
 
 
 class _Reorder(torch.autograd.Function):
-    """Indexing would free its saved indices after one backward pass, and a matrix serves many."""
+    """`index_select` that survives many backward passes. PyTorch's frees its indices after one."""
 
     @staticmethod
     def forward(context: Any, given: Tensor, order: Tensor) -> Tensor:  # noqa: ANN401

@@ -13,7 +13,10 @@ def leaf_or_none(values: Tensor) -> Tensor | None:
 
 
 def with_gradient_to(leaf: Tensor | None, values: Tensor) -> Tensor:
-    """The same values, although the leaf may have changed since. Without one, backward raises."""
+    """`values`, with their gradient going to `leaf`. Without a leaf, backward raises.
+
+    The leaf may have changed since the matrix copied it, so its own values are not used.
+    """
     with torch.inference_mode(False), torch.enable_grad():
         if leaf is None:
             result = values.clone().requires_grad_()

@@ -152,7 +152,7 @@ class CsrMatrix:
 
     @property
     def nbytes(self) -> int:
-        """What it holds, with its transpose, apart from what ``backend="cusparse"`` adds."""
+        """Its memory, with the transpose's, but without what ``backend="cusparse"`` adds."""
         return self._storage.nbytes()
 
     @property
@@ -166,7 +166,7 @@ class CsrMatrix:
         return _view(self, not self._is_transposed, not self._is_conjugated)
 
     def to(self, *args: Any, **kwargs: Any) -> "CsrMatrix":  # noqa: ANN401
-        """With the device or dtype that ``Tensor.to`` would give its values: a copy, or itself."""
+        """Takes ``Tensor.to``'s arguments. Returns a copy, or itself if nothing changes."""
         storage = self._storage.to(*args, **kwargs)
         if storage is self._storage:
             return self
@@ -236,7 +236,7 @@ class CsrMatrix:
 
     @outside_graphs
     def _plain_csr(self) -> dict[str, Any]:
-        """Not the analysed form, which may differ in another release."""
+        """The state as plain CSR, since the analysed form may change between releases."""
         storage = self._storage
         if storage.leaf is not None:  # Its owner may have freed it, and a copy reads it.
             check_dense("CsrMatrix", "values", storage.leaf)

@@ -23,7 +23,11 @@ class Transpose(NamedTuple):
 
 
 class Storage:
-    """The values stay at one address for good, so a captured graph sees every update."""
+    """The values and the analysed pattern.
+
+    The values never move, so a captured graph sees every update. `order` is as in
+    `in_stored_order`, and `leaf` is the leaf tensor that gave the values, if one did.
+    """
 
     def __init__(
         self,
@@ -126,19 +130,19 @@ class Storage:
                 torch.index_select(self.values.detach(), 0, order, out=self.transpose.values)
 
     def _order_of_transpose(self) -> Tensor:
-        """As large as the indices, so only a matrix whose values change pays for keeping it."""
+        """Each transposed entry's place in `values`. It is large, so it is built only on update."""
         if self._transposed_order is not None:
             return self._transposed_order
         order = self.coordinates()[1].argsort(stable=True)
         order = narrowed(order)
-        if not _is_capturing(order):  # There it would be filled only by a replay.
+        if not _is_capturing(order):  # A captured sort does not run until it is replayed.
             self._transposed_order = order
         return order
 
     def _analyse(
         self, starts: Tensor, indices: Tensor, rows: int, columns: int
     ) -> tuple[Tensor, int]:
-        """It comes last, since it synchronises: then every stream may use the result."""
+        """Call it last: it synchronises, after which any stream may use what was built."""
         pattern, traits = _ops.analyse_csr(starts, indices, rows, columns, self.values.itemsize)
         if pattern.is_cuda:
             weakref.finalize(self, _ops.release_cusparse, pattern).atexit = False

@@ -89,7 +89,7 @@ class Entry:
 
     @property
     def flaw(self) -> str | None:
-        """Why a well-formed entry, which someone will have typed, can never apply."""
+        """Why this well-formed entry can never apply. Only one edited by hand has a flaw."""
         plan = self.plan or ""
         if len(self.siblings) >= (1 if self.is_gated else _C.MAX_LAYERS):
             return f"a launch has at most {_C.MAX_LAYERS - 1} 'siblings', and none if 'is_gated'"
@@ -281,7 +281,7 @@ def activate_cache() -> None:
             _warn_once(path, f"ignoring the tuning cache {path} and using the defaults: {error}")
             continue
         sound = [e for e in entries if not e.flaw]
-        _known[gpu] = merged(_known.get(gpu, []), sound)  # Typed ones may overlap.
+        _known[gpu] = merged(_known.get(gpu, []), sound)  # Hand-edited ranges may overlap.
         if flaws := [f"the entry for {e.scope}, as {e.flaw}" for e in entries if e.flaw]:
             _warn_once(path, f"in {path}, ignoring {'; and '.join(flaws)}")
     _hand_to_planner()

@@ -32,6 +32,6 @@ def product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tens
 
 
 def gated_product(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    """With relu, which leaves both factors exact."""
+    """The gated product with relu, the one activation that keeps it exact."""
     wide = torch.promote_types(x.dtype, torch.float32)
     return product(x, gate, wide).relu_().mul_(product(x, up, wide)).to(x.dtype)

@@ -1,3 +1,5 @@
+"""What the `explain` functions return."""
+
 from torch_ops._ops import LinearExplanation
 
 

@@ -31,6 +31,7 @@ def explain_experts(*args: object, **options: object) -> Explanation:
 
 
 def _all(op: Callable[..., object], args: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
+    """Every argument of the call in the signature's order, with the defaults filled in."""
     bound = inspect.signature(op).bind(*args, **options)
     bound.apply_defaults()
     return [*bound.arguments.values()]

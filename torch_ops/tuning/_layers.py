@@ -59,7 +59,7 @@ def layers_of(
 
 
 def packed(layers: list[Layer], **packing: Any) -> list[Layer]:  # noqa: ANN401
-    """With the formats that `pack` would give their weights."""
+    """The layers, with the formats that `pack` would give their weights."""
 
     def format_of(layer: Layer) -> WeightFormat | None:
         weight = torch.empty(layer.n, layer.k, dtype=layer.dtype, device="meta")
@@ -85,7 +85,7 @@ def _layer_of_shape(shape: Any, dtype: torch.dtype, gated: bool) -> Layer:  # no
 
 
 def _launches_of(module: Module, dtype: torch.dtype | None) -> Iterator[Layer]:
-    """Its own, and those that its children share if it is accelerated."""
+    """The module's own launch, and those that `accelerate` has made its children share."""
     if layer := _layer_of_module(module, dtype):
         yield layer
     for is_gated, names in getattr(module, "_torch_ops_launches", ()):

@@ -1,4 +1,4 @@
-"""Puts a question about a call to the operator that would get it, dense or packed."""
+"""Asks the native code about a linear, gated or multi call, with dense or packed weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch_ops.packing._products import _operand as operand
 
 
 class Question(NamedTuple):
-    """The native functions that answer it, for dense weights and then for packed ones."""
+    """`plans` or `explain`. Each pair has its native function for dense and for packed weights."""
 
     name: str
     of_linear: tuple[Callable[..., Any], Callable[..., Any]]
@@ -31,7 +31,7 @@ class Question(NamedTuple):
         plan: str | None = None,
         quantize_x: bool = False,
     ) -> Any:  # noqa: ANN401
-        """About the call's first launch."""
+        """The answer for the call, or for its first launch if it takes several."""
         self._check_form(weight, up_weight, activation, bias, residual, out_dtype)
 
         def answer(functions: Any, weights: Any, formats: Any, *options: object) -> Any:  # noqa: ANN401

@@ -17,7 +17,7 @@ MOST_WEIGHTS = 48
 
 
 class PlanStopwatch:
-    """It times short chains whose weights are not in L2."""
+    """Times short chains of calls, each on its own copy of the weights so that they miss L2."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
@@ -40,7 +40,7 @@ class PlanStopwatch:
     def multiply(
         self, x: Tensor, weights: Sequence[Tensor], plan: str, activation: Activation = "silu"
     ) -> list[Tensor]:
-        """The activation is a gate's."""
+        """Runs the layer with this plan. Only a gated layer applies the activation."""
         if self.layer.is_gated:
             return [gated_linear(x, *weights, activation=activation, plan=plan)]
         if self.layer.siblings:
@@ -54,7 +54,7 @@ class PlanStopwatch:
         return question.ask(x, weights if self.layer.siblings else weights[0], plan=plan)
 
     def plans(self, x: Tensor) -> list[str]:
-        """Those that the cache can name."""
+        """The plans that can run x and that a cache entry can name."""
         return [plan for plan in self.ask(PLANS, x) if plan != "unpack"]
 
     def time_us(self, x: Tensor, plans: Iterable[str], rounds: int = 3) -> dict[str, float]:

@@ -111,7 +111,7 @@ def tune(
 
 
 def _exact_winner(stopwatch: PlanStopwatch, low: int, high: int) -> Entry:
-    """A plan that skips work wins races, and cuBLASLt has had such. So races go on without it."""
+    """The fastest plan that is right. One that skips work, as cuBLASLt's have, would win."""
     barred: set[str] = set()
     while True:
         entry = _tune_range(stopwatch, low, high, barred)
@@ -126,7 +126,10 @@ def _exact_winner(stopwatch: PlanStopwatch, low: int, high: int) -> Entry:
 
 
 def _wrong_plan(stopwatch: PlanStopwatch, entry: Entry) -> str | None:
-    """Tries what the entry would run: at every M of a step of 8, or at a wider range's ends."""
+    """The plan that gives a wrong result for this entry, if any.
+
+    It tries every M of a step of 8, or the two ends of a wider range.
+    """
     low, high = entry.m_min, entry.m_max
     x = _exact_products.random_signs(high, entry.k, like=stopwatch.signs[0])
     if entry.is_gated:

@@ -13,7 +13,7 @@ from torch_ops.packing._scheme import Format
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """Its namesake in core/gemm/weight_format.h, with names for the enums' values."""
+    """Mirrors WeightFormat in core/gemm/weight_format.h, with names for the enums' values."""
 
     encoding: Format
     group_scale: str = "none"
@@ -47,7 +47,7 @@ class WeightFormat:
         raise ValueError(f"expected a packed format as 'weight_format', got {astuple(self)}")
 
     def pack(self, weight: Tensor) -> PackedWeight:
-        """In this format, for x of the weight's dtype."""
+        """Packs the weight in this format, to multiply an x of the weight's dtype."""
         packed = pack(
             weight.to(self._made_for(weight.dtype)),
             self.encoding,
@@ -80,7 +80,7 @@ class WeightFormat:
         return _for_x_in(packed, signs.dtype)
 
     def _made_for(self, dtype: torch.dtype) -> torch.dtype:
-        """int4's scales are stored in the dtype for which a weight is made."""
+        """The dtype to pack in. For int4 it decides the dtype of the stored scales."""
         return getattr(torch, self.group_scale) if self.encoding == "int4" else dtype
 
     def _group(self) -> tuple[int, int] | None:

@@ -1,4 +1,5 @@
 """Loads quantised checkpoints as packed weights, and saves packed models for other tools.
 
-quantizer.py, stored_layers.py and saver.py import transformers, so they are imported when needed.
+transformers is optional, so the entry points, load.py and saving.py, import the modules that need
+it only inside functions.
 """

@@ -17,13 +17,13 @@ from torch_ops.packing._shards import unstacked
 
 
 class WrittenStack(NamedTuple):
-    matrices: dict[str, dict[str, Tensor]]  # Each one's tensors, by its name and theirs.
+    matrices: dict[str, dict[str, Tensor]]  # By matrix name, and then by tensor name.
     group: writer.Group
     suits_transformers: bool
 
 
 def stored(model: Any, name: str, stack: PackedWeight) -> WrittenStack:
-    """In compressed-tensors: one by one if transformers reads this family's so, or else whole."""
+    """The stack as compressed-tensors: expert by expert if transformers reads it so, or whole."""
     plain = writer.describable(stack)
     parts = _part_names(model, name)
     matrices = unstacked(plain, len(parts or [name]))
@@ -44,7 +44,7 @@ def stored(model: Any, name: str, stack: PackedWeight) -> WrittenStack:
 
 
 def warn_unless_transformers_reads(stacks: list[WrittenStack]) -> None:
-    """It decodes all of a model's experts by one group's settings."""
+    """transformers decodes all of a model's experts with the settings of one config group."""
     if not all(each.suits_transformers and each.group == stacks[0].group for each in stacks):
         warnings.warn(
             "save_pretrained: load these packed experts with torch_ops.nn.from_pretrained. "
@@ -54,7 +54,7 @@ def warn_unless_transformers_reads(stacks: list[WrittenStack]) -> None:
 
 
 def is_as_gpt_oss(layer: Any, stack: Tensor) -> bool:
-    """Whether it could be written as that model is published."""
+    """Whether the stack can be written in the MXFP4 layout in which gpt-oss is published."""
     is_mxfp4 = isinstance(stack, PackedWeight) and stack.format == "mxfp4"
     return (
         type(layer).__name__ == "GptOssExperts"
@@ -70,7 +70,7 @@ def as_gpt_oss(name: str, stack: PackedWeight) -> dict[str, Tensor]:
 
 
 def _part_names(model: Any, stack: str) -> tuple[str, ...] | None:
-    """Those that transformers would merge into this stack."""
+    """The names of the matrices that transformers merges into this stack on loading, if any."""
     module, _, attribute = stack.rpartition(".")
     in_model = name_finder(model, get_model_conversion_mapping(model))
     for names in PART_NAMES[attribute]:

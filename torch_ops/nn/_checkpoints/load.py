@@ -183,7 +183,7 @@ def _class_of(config: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _quantize_inputs(model: Any) -> None:
-    """Of the fp8 layers for which the checkpoint asks that, or else of all."""
+    """Sets `quantize_x` on the fp8 layers for which the checkpoint asks, or on all if on none."""
     weights = ((each, each._parameters.get("weight")) for each in model.modules())
     layers = [each for each, w in weights if isinstance(w, PackedWeight) and w.format == "fp8"]
     for layer in [each for each in layers if hasattr(each, "checkpoint_activations")] or layers:

@@ -7,13 +7,14 @@ from torch.nn import Module, Parameter
 
 
 def fetched(layer: Module, name: str) -> Tensor:
+    """The layer's tensor of that name, from the hook's store if it is offloaded."""
     hook = _offloading_hook(layer)
     tensor: Tensor = hook.weights_map[name] if hook else getattr(layer, name)
     return tensor.detach()
 
 
 def give_to_hook(layer: Module, name: str) -> None:
-    """The layer's new weight of that name, in place of the tensors that it was made from."""
+    """Offloads the layer's new packed weight, in place of the tensors that it was made from."""
     if hook := _offloading_hook(layer):
         weight = getattr(layer, name)
         others = [key for key, _ in layer.named_parameters(recurse=False) if key != name]

@@ -60,7 +60,7 @@ class Loader(HfQuantizer):
         self._to_pack: set[str] = set()
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        """Only now is it known which of the model's tensors a stored name stands for."""
+        """Prepares the model for the stored tensors. Only this hook learns how names are mapped."""
         model, request = self._model, self.quantization_config
         if request.stored:
             in_model = name_finder(model, weight_conversions)
@@ -114,7 +114,7 @@ class Loader(HfQuantizer):
         return model
 
     def pack_stored_layers(self) -> None:
-        """For the caller, once it knows that no tensor is missing."""
+        """Called by `load.py`, not by transformers, once it knows that no tensor is missing."""
         for layer in self._stored_layers:
             layer.pack()
         for stack in self._stored_stacks:
@@ -171,7 +171,7 @@ def _headers_of(files: list[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def _widen_what_stays_float32(model: Any, dtype: torch.dtype) -> None:
-    """transformers does so only for tensors that it reads as they are, under their stored names."""
+    """Applies the model's keep-in-float32 plan. transformers skips renamed or converted tensors."""
     if plan := model._get_dtype_plan(dtype):
         pattern, _, _ = build_glob_alternation([*plan])
         for key, tensor in model.state_dict(keep_vars=True).items():
@@ -180,7 +180,7 @@ def _widen_what_stays_float32(model: Any, dtype: torch.dtype) -> None:
 
 
 def _check_are_not_codes(headers: dict[str, Tensor]) -> None:
-    """transformers would cast them, and drop their scales."""
+    """Refuses codes without a config, since transformers would cast them and drop their scales."""
     for key, tensor in headers.items():
         if (
             key.endswith(("weight", "_packed", "_proj", "_proj_blocks"))
@@ -192,7 +192,7 @@ def _check_are_not_codes(headers: dict[str, Tensor]) -> None:
 
 
 def _untie(model: Any, key: str) -> None:
-    """A head that is stored apart from its embedding is loaded so."""
+    """Unties a head that the checkpoint stores apart from its embedding."""
     if model.all_tied_weights_keys.pop(key, None) is not None:
         model.config.tie_word_embeddings = False
         model.config.get_text_config().tie_word_embeddings = False

@@ -65,7 +65,7 @@ class Saver(HfQuantizer):
 
 
 def _stop_sharing_config(model: Any) -> None:
-    """Another model may have been built from the same one, and would be saved with our changes."""
+    """Copies the config, so that our changes reach no other model that was built from it."""
     shared = model.config
     own = copy.copy(shared)
     for module in model.modules():

@@ -79,6 +79,7 @@ class StoredStack:
         self.packed_bytes = pack(blank, scheme.format, **options).nbytes
 
     def make_room(self, model: Any) -> None:
+        """Replaces the stack by a placeholder of its packed size, for `device_map` to place."""
         module, room = self.module, f"room_for_{self.attribute}"
         # Models' own initialisers need its shape. As a parameter or buffer it would get memory.
         setattr(module, self.attribute, module._parameters.pop(self.attribute).detach())
@@ -95,7 +96,7 @@ class StoredStack:
             setattr(model, attribute, {*(getattr(model, attribute) or ()), pattern})
 
     def pack(self, files: Mapping[str, str]) -> None:
-        """`files` has each key's."""
+        """Reads the experts and packs them. `files` maps each stored tensor's key to its file."""
         module, room = self.module, f"room_for_{self.attribute}"
         device = fetched(module, room).device
         # Not an inference tensor, so that adapters can be trained on top.
@@ -170,7 +171,7 @@ def find_stored_stacks(
 
 
 def _suffix_of(tail: str | None, settings: dict[str, Any]) -> str:
-    """A linear layer's for the same tensor: `down_proj_scale` is a `weight_scale`."""
+    """The suffix that a linear layer has for this tensor: `down_proj_scale` is `weight_scale`."""
     if tail is None or tail == "weight":
         return "weight"
     return tail if tail in format_of(settings).SUFFIXES else f"weight_{tail}"

@@ -44,6 +44,7 @@ class StoredLayer:
         self.format = self.matrix.format
 
     def make_room(self) -> None:
+        """Replaces the weight by an empty parameter for each stored tensor, to be loaded into."""
         module: Any = self.module
         stand_in = module._parameters.pop("weight").detach()
         # Models' own initialisers need its shape. As a parameter or buffer it would get memory.

@@ -37,7 +37,7 @@ class StoredMatrix:
             raise CheckpointError(f"{self.name}.{min(unknown)} is no part of its format")
 
     def codes(self, tensors: Mapping[str, Tensor]) -> Codes:
-        """From the tensors for which the model has no place of its own."""
+        """Decodes the loaded tensors. `tensors` has a bias only if the model's layer has none."""
         if "bias" in tensors and tensors["bias"].any():  # Some tools give every layer one.
             raise CheckpointError(f"{self.name}.bias is not zero, but the layer has no bias")
         shaped = {

@@ -17,7 +17,7 @@ _VERDICTS: weakref.WeakKeyDictionary[Module, tuple[Fingerprint, str | None]] = (
 
 
 def admit(model: Module) -> tuple[Network, Fingerprint]:
-    """Raises ``CannotDecode``. The comparison with its forward runs only if the model changed."""
+    """Describes the model, or raises ``CannotDecode``. Only a changed model is checked again."""
     with FORWARD_LOCK:
         network = describe(model)
         refuse_interference(model)

@@ -29,7 +29,7 @@ _MARGIN = 2.0
 
 
 class Inconclusive(CannotDecode):
-    """It comes from the values of the weights, which can change under the same fingerprint."""
+    """A failed check that is not remembered, since new weights with one fingerprint may pass."""
 
 
 class _Comparison(NamedTuple):
@@ -60,7 +60,7 @@ def check(model: Module, network: Network) -> None:
 
 
 def _distance(values: Tensor, reference: Tensor) -> Tensor:
-    """Relative for each token, since a trained model's first one can outweigh all the others."""
+    """The mean of each token's relative error, so that a huge first token hides no others."""
     values, reference = values.flatten(1).float(), reference.flatten(1).float()
     return torch.mean((values - reference).norm(dim=1) / reference.norm(dim=1).clamp(min=1e-30))
 
@@ -127,8 +127,11 @@ def _of_mixture(
     experts_inputs: list[Tensor],
     noisy: Callable[[Tensor], Tensor],
 ) -> Iterator[_Comparison]:
-    """Rounding can make a router choose another of two nearly equal experts. So the choice is
-    judged by its logits and weights, and the experts run on the model's own."""
+    """The comparisons for a block of experts.
+
+    Rounding can make a router choose the other of two nearly equal experts. So its choice is judged
+    by the logits and weights, and our experts run on the model's own choice.
+    """
     _, indices, weights = experts_inputs
     inputs = [normalize(mixture.norm, x) for x in (before, noisy(before))]
     routes = [route(mixture, x, False) for x in inputs]

@@ -1,4 +1,4 @@
-"""The public face of the step."""
+"""``nn.Decoder``: the checks of its arguments, around a ``Runner``."""
 
 import operator
 
@@ -104,7 +104,7 @@ class Decoder:
     def step(self, tokens: Tensor) -> Tensor:
         """Appends ``tokens``, ``[B]`` or ``[B, 1]``, and returns the next logits, as a new tensor.
 
-        With the tokens on the model's device, it never waits for that.
+        If the tokens are on the model's device, it does not synchronise.
         """
         _check_ids("Decoder.step", "tokens", tokens)
         if tokens.shape not in ((self.batch_size,), (self.batch_size, 1)):

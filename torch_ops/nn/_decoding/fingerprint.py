@@ -17,7 +17,7 @@ Fingerprint = list[object]
 
 
 def fingerprint_of(model: Any, network: Network) -> Fingerprint:
-    """It has addresses, classes and settings, and keeps no module or tensor alive.
+    """The model's addresses, classes and settings. It keeps no module or tensor alive.
 
     The values of the weights are not in it, since a graph reads them anew.
     """
@@ -37,7 +37,7 @@ def fingerprint_of(model: Any, network: Network) -> Fingerprint:
 
 
 def tensors_of(module: Module) -> list[Tensor]:
-    """Its own, without its children's."""
+    """The module's parameters and buffers, without its children's."""
     tensors = (*module._parameters.values(), *module._buffers.values())
     return [each for each in tensors if each is not None]
 

@@ -25,7 +25,7 @@ def inference(device: torch.device) -> Iterator[None]:
 
 
 def run_forward(module: Module, input_ids: Tensor, caches: Sequence[Tensor]) -> Any:
-    """Fills the start of each layer's cache, which is ``[2, B, Hkv, S, D]``."""
+    """Runs the module on the prompts, and fills the start of each ``[2, B, Hkv, S, D]`` cache."""
     # transformers is renaming this argument.
     name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"
     options = {"output_attentions": False, "output_hidden_states": False, "return_dict": True}
@@ -35,6 +35,7 @@ def run_forward(module: Module, input_ids: Tensor, caches: Sequence[Tensor]) -> 
 
 @contextlib.contextmanager
 def attention_backends(tokens: int) -> Iterator[None]:
+    """Turns cuDNN's attention off for a short prompt, if other back ends can take it."""
     backends = torch.backends.cuda
     with FORWARD_LOCK:
         has_cudnn = backends.cudnn_sdp_enabled()
@@ -52,7 +53,7 @@ def _writer_class() -> type:
     from transformers import DynamicCache
 
     class CacheWriter(DynamicCache):
-        """To the model it is an empty cache. It keeps no copy of its own."""
+        """Looks like an empty cache to the model, and writes keys and values to ``targets``."""
 
         def __init__(self, targets: Sequence[Tensor]) -> None:
             super().__init__()

@@ -70,7 +70,7 @@ def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
 
 
 def _setting(model: Any, arguments: dict[str, Any], name: str) -> Any:
-    """In transformers' order of precedence."""
+    """A generation setting, looked up in transformers' order of precedence."""
     if name in arguments:
         return arguments[name]
     configs = (arguments.get("generation_config"), model.generation_config)
@@ -79,7 +79,7 @@ def _setting(model: Any, arguments: dict[str, Any], name: str) -> Any:
 
 
 def _refuse_unserved(model: Any, arguments: dict[str, Any]) -> None:
-    """That which the loop could not tell from what transformers hands it."""
+    """Refuses the arguments that transformers uses up before it calls our loop."""
     if obstacle := _hardware_obstacle(model):
         raise CannotDecode(obstacle)
     unserved = [name for name in _UNSERVED_ARGUMENTS if arguments.get(name) is not None]
@@ -102,7 +102,7 @@ def _hardware_obstacle(model: Any) -> str | None:
 
 
 def _with_stop_strings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Turns them into the criterion that transformers would make with the tokenizer."""
+    """Turns ``stop_strings`` into a stopping criterion, since a custom loop gets no tokenizer."""
     from transformers import StoppingCriteriaList, StopStringCriteria
 
     strings, tokenizer = _setting(model, arguments, "stop_strings"), arguments.get("tokenizer")

@@ -19,9 +19,9 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def capture(run: Callable[[], None], device: torch.device, retired: CUDAGraph | None) -> CUDAGraph:
-    """Runs it once, and captures it. The graph takes over the memory of ``retired``.
+    """Warms ``run`` up and captures it, reusing the memory pool of the ``retired`` graph.
 
-    Otherwise PyTorch would hold that of each dead graph until its cache is emptied.
+    Otherwise PyTorch would hold each dead graph's pool until its cache is emptied.
     """
     # Not torch.cuda.graph, which empties the allocator's cache and collects garbage every time.
     with CAPTURE_LOCK, torch.cuda.device(device):

@@ -141,7 +141,7 @@ def _with(earlier: _Record, latest: Tensor) -> _Record:
 
 
 def _argmax(scores: Tensor, out: Tensor) -> None:
-    """In two stages, since PyTorch gives a whole row to one SM. The first of equals still wins."""
+    """``argmax`` in two stages, since PyTorch gives a whole row to one SM. Ties go to the first."""
     vocabulary = scores.shape[1]
     width = math.gcd(vocabulary, 256)
     if width < 32 or vocabulary < 2**16:

@@ -224,6 +224,7 @@ class _Reader:
         return Projection(self.tensor(module, "weight"), bias, is_ours and module.quantize_x)
 
     def stock(self, module: Any) -> Any:
+        """Returns the module if its class is from the model's own source file, and else raises."""
         if type(module).__module__ != type(self.model).__module__:
             raise self.refusal(module, f"is a {class_name(module)}, and not the family's own")
         return module

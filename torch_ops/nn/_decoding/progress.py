@@ -15,7 +15,7 @@ class Progress:
     def __init__(self, criteria: Any, config: Any, input_ids: Tensor, streamer: Any) -> None:
         from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
-        # The usual two are decided here, which saves their kernels.
+        # The length and EOS criteria are evaluated on the host, which saves their kernels.
         self.max_length = max(
             min(each.max_length for each in criteria if type(each) is MaxLengthCriteria),
             input_ids.shape[1] + 1,
@@ -35,7 +35,7 @@ class Progress:
         self._ended_on_device: Tensor | None = None
 
     def pad(self, tokens: Tensor) -> None:
-        """Overwrites those of the sequences that have ended."""
+        """Overwrites the tokens of the sequences that have ended with the padding token."""
         if self._ended_on_device is not None and self._pad_token is not None:
             tokens.masked_fill_(self._ended_on_device, self._pad_token)
 

@@ -1,4 +1,4 @@
-"""What makes a model compute more than its weights say, or something else."""
+"""Refuses models whose hooks, training mode or attention the step would not reproduce."""
 
 import re
 from typing import Any
@@ -54,7 +54,7 @@ def registered_attention(config: Any) -> object:
 
 
 def refuse_other_attention(config: Any) -> None:
-    """These show only at lengths or magnitudes that the comparison with the model may not reach."""
+    """Refuses kinds of attention that the comparison with the model, on a few tokens, may miss."""
     implementation = config._attn_implementation or "eager"
     if not _ATTENTION_IMPLEMENTATIONS.fullmatch(implementation):
         raise CannotDecode(f"the attention implementation {implementation!r} is unknown")

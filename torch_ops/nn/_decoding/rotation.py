@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# The module always gets this many, so that its bits cannot depend on the table's length.
+# Every call has this many positions, so that the bits cannot depend on the table's length.
 _POSITIONS_A_CALL = 4096
 
 

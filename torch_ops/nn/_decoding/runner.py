@@ -17,9 +17,9 @@ from torch_ops.nn._decoding.step import Buffers, head, step
 
 
 class Runner:
-    """It holds nothing of the model, so the caller passes a network with the same fingerprint.
+    """A cache and the step's graph. Both methods fill ``buffers.logits``, and check no argument.
 
-    Both methods fill ``buffers.logits``, and trust their arguments.
+    It keeps no reference to the model, so each call passes a network of the same fingerprint.
     """
 
     def __init__(

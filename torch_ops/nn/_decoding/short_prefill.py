@@ -1,6 +1,7 @@
 """The prefill of a few tokens, on the step's own blocks.
 
-There the model's forward waits for the host, which has three times as many calls to make.
+For so few, the host's launches are the bottleneck, and the model's forward makes three times as
+many.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ _MOST_TOKENS = 1024
 
 
 def is_short(network: Network, input_ids: Tensor) -> bool:
-    """And within every window and without sinks, so that plain causal attention will do."""
+    """Whether the prompts are short, and plain causal attention will do (no window or sinks)."""
     width = input_ids.shape[1]
     fits_windows = all(width <= (each.window or width) for each, _ in network.layers)
     has_sinks = any(each.sinks is not None for each, _ in network.layers)

@@ -39,7 +39,7 @@ def borrowed_runner(
     tokens: int,
     invariant: bool,
 ) -> Iterator[Runner]:
-    """One with room for ``tokens`` in each sequence, which no other thread has meanwhile."""
+    """Lends this thread a runner with room for ``tokens`` in each sequence."""
     # The capacity can change the order of summation, so it must not depend on earlier calls.
     rounded = max(tokens, min(tokens + -tokens % _CAPACITY_STEP, network.most_tokens))
     size_bytes = cache_bytes(network, batch_size, rounded)

@@ -129,7 +129,7 @@ def normalize(norm: Norm, x: Tensor, residual: Tensor | None = None) -> Tensor:
 def _gate(mlp: Mlp, x: Tensor, invariant: bool) -> Tensor:
     layers = mlp.gate_up
     weights = [each.weight for each in layers]
-    if len(layers) == 1 and not isinstance(weights[0], PackedWeight):  # Its halves would be copies.
+    if len(layers) == 1 and not isinstance(weights[0], PackedWeight):  # Slicing would copy that.
         weights = [*weights[0].chunk(2)]
     if len(weights) == 2 and _round_alike(layers) and all(each.bias is None for each in layers):
         return gated_linear(
@@ -162,4 +162,5 @@ def _project_each(layers: list[Projection], x: Tensor, invariant: bool) -> list[
 
 
 def _round_alike(layers: list[Projection]) -> bool:
+    """Whether the layers agree on ``quantize_x``, as those in one launch must."""
     return len({each.quantize_x for each in layers}) == 1

@@ -20,7 +20,7 @@ _BY_METHOD: dict[str, type[LayerFormat]] = {
 
 
 def format_of(settings: dict[str, Any]) -> type[LayerFormat]:
-    """For a checkpoint's `quantization_config`. Raises if that asks for what we cannot run."""
+    """The format that a checkpoint's `quantization_config` names. Raises if we cannot run it."""
     method = settings.get("quant_method", "")
     require_one_of("quant_method", method, *_BY_METHOD, "auto-round")
     for key in ("rotation_config", "spinquant_config"):  # auto-round's, in whichever format.

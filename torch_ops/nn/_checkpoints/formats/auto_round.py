@@ -36,7 +36,7 @@ class _InAwq(Awq):
 
 
 def _own(settings: dict[str, Any], layer: Layer) -> dict[str, Any]:
-    """`extra_config` has overrides by name, and by pattern."""
+    """The settings for this layer: `extra_config` overrides them, by name or by pattern."""
     extras = settings.get("extra_config") or {}
     named = [name for name in layer.names if name in extras]
     matches = named or [key for key in extras if any(re.search(key, n) for n in layer.names)]

@@ -109,7 +109,7 @@ def _groups_of(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _group_of(settings: dict[str, Any], names: tuple[str, str]) -> dict[str, Any]:
-    """A layer's own name goes before a pattern, and that before its class."""
+    """The layer's config group: the one with its name, else a matching pattern, else its class."""
     groups = _groups_of(settings)
     by_target = {target: group for group in groups for target in group.get("targets", ())}
     patterns = sorted(target for target in by_target if target.startswith("re:"))

@@ -27,6 +27,7 @@ def stored(weight: PackedWeight, quantize_x: bool) -> tuple[dict[str, Tensor], G
 
 
 def describable(weight: PackedWeight) -> Codes:
+    """The weight's codes, regrouped so that compressed-tensors can describe them."""
     plain = weight._contents.decode()
     assert isinstance(plain, Codes)
     plain = _in_whole_groups(plain)
@@ -50,7 +51,7 @@ def group_of(plain: Codes, quantize_x: bool) -> Group:
 
 
 def tensors_of(plain: Codes) -> dict[str, Tensor]:
-    """Each with memory of its own, which safetensors needs."""
+    """The tensors to store, on the CPU. Each has memory of its own, which safetensors needs."""
     return {name: each.contiguous().to("cpu", copy=True) for name, each in _tensors(plain).items()}
 
 
@@ -139,7 +140,7 @@ def _weight_settings(plain: Codes) -> dict[str, Any]:
 
 
 def _activation_settings(plain: Codes) -> dict[str, Any]:
-    """What quantize_x does."""
+    """`quantize_x` in the terms of compressed-tensors."""
     has_groups = plain.scheme.group_columns != WHOLE
     scales = {"strategy": "group", "group_size": 128} if has_groups else {"strategy": "token"}
     return {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": True, **scales}

@@ -53,11 +53,11 @@ class Gptq(LayerFormat):
         return self._codes(codes, tensors["scales"].t(), zero_points, tensors.get("g_idx"))
 
     def _zero_points(self, words: Tensor) -> Tensor:
-        """Version 1 stores each less 1, and the tools differ in what becomes of a 0."""
+        """Version 1 stores each zero point minus 1, and tools differ in how a 0 wraps around."""
         if not self.is_version_1:
             return from_words(words, self.bits, self.n)
         largest: int = 2**self.bits - 1
-        if self.borrows:  # From its neighbour, since GPTQModel subtracts from whole words.
+        if self.borrows:  # GPTQModel subtracts from whole words, so a 0 borrows from the next.
             return from_words(words + 0xFFFFFFFF // largest, self.bits, self.n)
         return from_words(words, self.bits, self.n).add(1).bitwise_and(largest)
 

@@ -23,7 +23,7 @@ class Expected(NamedTuple):
     is_optional: bool = False
 
     def fits(self, tensor: Tensor) -> bool:
-        """The tools disagree on dimensions of size 1."""
+        """Ignores dimensions of size 1, on which the tools disagree."""
         return tensor.dtype in self.dtypes and _squeezed(tensor.shape) == _squeezed(self.shape)
 
 
@@ -43,7 +43,7 @@ class LayerFormat:
     STORES_CONV1D: ClassVar[bool] = False
 
     scheme: Scheme
-    expected: dict[str, Expected]  # Those of the suffixes that are not here are of no use to us.
+    expected: dict[str, Expected]  # The tensors that we read. Other SUFFIXES are ignored.
     activations: str | None = None  # What the checkpoint would have x rounded to.
 
     def __init__(self, settings: dict[str, Any], layer: Layer) -> None:
@@ -51,11 +51,11 @@ class LayerFormat:
 
     @staticmethod
     def check(settings: dict[str, Any]) -> None:
-        """Refuses what no layer could be read with."""
+        """Raises for settings under which no layer could be read."""
         raise NotImplementedError
 
     def codes(self, tensors: Mapping[str, Tensor]) -> Codes:
-        """From the expected tensors, in the expected shapes."""
+        """Decodes the tensors of `expected`, which come in the shapes given there."""
         raise NotImplementedError
 
     @property
