@@ -120,6 +120,12 @@ def test_weights_without_values_get_the_usual_layout(variant):
         assert (each._layout, each.nbytes, each.shape) == (real._layout, real.nbytes, real.shape)
 
 
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_lossless_column_whose_last_stride_is_not_one(rows):
+    column = torch.randn(2, rows).bfloat16().as_strided((rows, 1), (1, 2))
+    assert torch.equal(pack(column, "lossless").unpack(), column)
+
+
 def test_lossless_keeps_every_bit_pattern(device):
     patterns = torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16)
     for weight in (patterns.view(512, 128), patterns[torch.randperm(2**16)].view(16, 4096)):

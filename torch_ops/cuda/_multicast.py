@@ -49,7 +49,7 @@ class Multicast:
                 f"Multicast.broadcast_: expected {[*self.shape]} in {self.dtype} on one of its "
                 f"devices, got {[*source.shape]} in {source.dtype} on {source.device}"
             )
-        data = source.contiguous().view(-1).view(torch.uint8)
+        data = source.contiguous().unsqueeze(-1).view(torch.uint8).view(-1)
         if (len(data) | data.data_ptr()) % _STORE_BYTES:
             data = torch.cat([data, data.new_zeros(-len(data) % _STORE_BYTES)])
         own = torch.cuda.current_stream(source.device)

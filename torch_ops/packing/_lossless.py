@@ -77,7 +77,7 @@ def encode_with_bases(
 
 def _bytes_of(values: Tensor) -> tuple[Tensor, Tensor]:
     """The low and the high byte of each value."""
-    both = values.contiguous().view(-1, 1).view(torch.uint8).view(*values.shape, 2)
+    both = values.contiguous().unsqueeze(-1).view(torch.uint8)
     return both[..., 0], both[..., 1]
 
 
