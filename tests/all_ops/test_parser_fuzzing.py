@@ -1,6 +1,8 @@
 """Our parsers, fed garbled text: they give the right answer or their own error."""
 
+import argparse
 import contextlib
+import copy
 import json
 import re
 
@@ -9,13 +11,29 @@ import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from tests.checkpoints.writers import checkpoint
 from tests.support.jit_kernels import ADD_PTX, AXPY
 from tests.support.oracle import ROOT
-from torch_ops import jit, linear
+from tests.support.packed import FEW, exact_weight
+from torch_ops import PackedWeight, jit, linear, nn
+from torch_ops.__main__ import weight_shape
 from torch_ops.jit import _ptx, _source
+from torch_ops.nn._checkpoints.formats.layer_format import Layer
+from torch_ops.nn._checkpoints.stored_matrix import StoredMatrix
+from torch_ops.packing._contents import Contents
 from torch_ops.tuning import _cache
 
 STORED = ROOT / "tests/released/4805ace/tuning-nvidia-h100-80gb-hbm3-132sm.json"
+
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=9),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=4,
+)
+# Values that are right somewhere get further than noise does.
+PLAUSIBLE = st.sampled_from(
+    [0, 1, -1, 4, 8, 32, 128, 2**40, "int4", "fp8", "gptq", "group", "re:(", [32, 32], {"(": {}}]
+)
 
 
 @pytest.fixture
@@ -62,21 +80,12 @@ def test_plan_names(fuzz):
 def test_the_tuning_cache(fuzz, tmp_path):
     path, text = tmp_path / STORED.name, STORED.read_text()
     assert [each.m_max for each in _cache.read(STORED)[1]] == [8, 320, 384]
-    anything = st.recursive(
-        st.none()
-        | st.booleans()
-        | st.integers()
-        | st.floats()
-        | st.text(st.characters(), max_size=9),
-        lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
-        max_leaves=4,
-    )
 
     @st.composite
     def with_one_field_changed(draw):
         document = json.loads(text)
         fields = draw(st.sampled_from([document, *document["entries"]]))
-        fields[draw(st.sampled_from([*fields]))] = draw(anything)
+        fields[draw(st.sampled_from([*fields]))] = draw(ANYTHING)
         return json.dumps(document)
 
     @fuzz(
@@ -98,6 +107,75 @@ def test_the_tuning_cache(fuzz, tmp_path):
         # What was read can be written and read again.
         _cache._write_merged(path, gpu, [])
         assert _cache.read(path)[1] == _cache.merged(entries, [])
+
+
+@st.composite
+def with_a_value_changed(draw, document):
+    """A copy, in which one value at any depth is replaced or gone."""
+    changed = copy.copy(document)
+    key = draw(st.sampled_from([*document] if isinstance(document, dict) else range(len(document))))
+    if isinstance(document[key], dict | list) and document[key] and draw(st.integers(0, 3)):
+        changed[key] = draw(with_a_value_changed(document[key]))
+    elif draw(st.integers(0, 5)) == 5:
+        del changed[key]
+    else:
+        changed[key] = draw(PLAUSIBLE | ANYTHING)
+    return changed
+
+
+@pytest.mark.parametrize(
+    "name", ["ct-int4-zeros", "ct-fp8-block", "ct-mxfp4", "awq", "gptq-desc-act", "fp8-block"]
+)
+def test_a_checkpoints_quantization_config(name, fuzz):
+    safetensors = pytest.importorskip("safetensors.torch")
+    folder, layer = checkpoint(name), "model.layers.0.mlp.down_proj"
+    config = json.loads((folder / "config.json").read_text())
+    stored = {
+        key.removeprefix(f"{layer}."): tensor
+        for key, tensor in safetensors.load_file(folder / "model.safetensors").items()
+        if key.startswith(layer)
+    }
+    shape = config["hidden_size"], config["intermediate_size"]
+
+    def read(settings):
+        codes = StoredMatrix(settings, Layer((layer, layer), *shape, stored)).codes(stored)
+        return PackedWeight(Contents.encode(codes, torch.float32)).unpack()
+
+    settings = config["quantization_config"]
+    settings |= {"dynamic": {"+:nothing": {"bits": 8}}} if name.startswith("gptq") else {}
+    right = read(settings)
+
+    @fuzz(with_a_value_changed(settings), 100)
+    def _(changed):
+        with contextlib.suppress(nn.CheckpointError):
+            assert torch.equal(read(changed), right)
+
+
+@pytest.mark.parametrize("variant", FEW, ids=str)
+def test_an_exported_programs_weight_format(variant, fuzz):
+    """Numbers that do not fit the bytes are refused, and those that do are safe to read by."""
+    contents = exact_weight(variant, 40, 256)[0]._contents
+    data, numbers = contents.data, [*contents.layout.operator_format]
+    near = st.integers(-2, 300) | st.sampled_from([2**31, 2**32 + 40, 2**62, -(2**63)])
+
+    @fuzz(st.dictionaries(st.integers(0, len(numbers)), near, max_size=3), 100)
+    def _(changes):
+        changed = [*(dict(enumerate(numbers)) | changes).values()]
+        try:
+            dense = torch.ops.torch_ops.unpack(data, changed, torch.float32)
+        except RuntimeError as error:
+            assert changed != numbers
+            assert str(error).startswith("unpack:")  # noqa: PT017
+        else:
+            assert dense.numel() <= 2 * data.nbytes
+
+
+def test_shapes_on_the_command_line(fuzz):
+    @fuzz(garbled("6144x4096", "4096+1024+1024x4096"), 300)
+    def _(text):
+        with contextlib.suppress(argparse.ArgumentTypeError):
+            widths, k = weight_shape(text)
+            assert f"{'+'.join(map(str, widths))}x{k}" == text
 
 
 def test_garbled_ptx_and_source(fuzz):

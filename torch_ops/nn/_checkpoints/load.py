@@ -41,7 +41,7 @@ def from_pretrained(
 
     It reads compressed-tensors (INT4, INT8, FP8, MXFP4), AWQ, GPTQ, auto-round, FP8 and gpt-oss's
     MXFP4 checkpoints, experts included, and rounds nothing again.
-    ``print(accelerate(model))`` shows what each layer has become.
+    ``print(accelerate(model))``, with the same ``batch_invariant``, shows each layer's format.
 
     Args:
         name_or_path: A name on the hub, or a folder.

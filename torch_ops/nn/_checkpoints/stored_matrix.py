@@ -12,6 +12,7 @@ from torch_ops.nn._checkpoints.formats.layer_format import (
     CheckpointError,
     Layer,
     LayerFormat,
+    reading_settings,
 )
 from torch_ops.packing._codes import Codes
 
@@ -21,7 +22,7 @@ class StoredMatrix:
 
     def __init__(self, settings: dict[str, Any], layer: Layer) -> None:
         self.name, self.stored = layer.names[0], layer.stored
-        with self._named():
+        with self._named(), reading_settings():
             self.format = format = format_of(settings)(settings, layer)
         for suffix, expected in format.expected.items():
             tensor, name = self.stored.get(suffix), f"{self.name}.{suffix}"

@@ -7,7 +7,11 @@ from torch_ops.nn._checkpoints.formats.awq import Awq
 from torch_ops.nn._checkpoints.formats.compressed_tensors import CompressedTensors
 from torch_ops.nn._checkpoints.formats.float8 import Float8
 from torch_ops.nn._checkpoints.formats.gptq import Gptq
-from torch_ops.nn._checkpoints.formats.layer_format import LayerFormat, require_one_of
+from torch_ops.nn._checkpoints.formats.layer_format import (
+    LayerFormat,
+    reading_settings,
+    require_one_of,
+)
 from torch_ops.nn._checkpoints.formats.mxfp4 import MxFloat4
 
 _BY_METHOD: dict[str, type[LayerFormat]] = {
@@ -19,6 +23,7 @@ _BY_METHOD: dict[str, type[LayerFormat]] = {
 }
 
 
+@reading_settings()
 def format_of(settings: dict[str, Any]) -> type[LayerFormat]:
     """The format that a checkpoint's `quantization_config` names. Raises if we cannot run it."""
     method = settings.get("quant_method", "")

@@ -1,6 +1,8 @@
 """What the formats have in common."""
 
-from collections.abc import Mapping
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -15,6 +17,15 @@ WORDS = (torch.int32,)
 
 class CheckpointError(ValueError):
     """The checkpoint is damaged, or stored in a way that torch_ops cannot run."""
+
+
+@contextlib.contextmanager
+def reading_settings() -> Iterator[None]:
+    """Any value of a `quantization_config` may have the wrong type, be absent or be no pattern."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, re.error) as error:
+        raise CheckpointError(f"its quantization_config is malformed: {error!r}") from error
 
 
 class Expected(NamedTuple):
