@@ -324,6 +324,13 @@ def test_batch_invariance(device):
     assert_equal(torch.stack(batch.logits)[:, 1], torch.stack(alone.logits)[:new, 0])
 
 
+def test_an_invariant_model_is_told_what_the_fallback_loses():
+    model = tiny_model()
+    nn.accelerate(model, batch_invariant=True)
+    with pytest.warns(UserWarning, match="may depend on the batch"):
+        nn.generate(model, random_ids(1, 3), max_new_tokens=2, num_beams=2)
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("setting", ["greedy", "min_new_tokens", "warped", "criterion and ends"])
 def test_the_loop_never_lets_the_gpu_run_dry(setting, monkeypatch):

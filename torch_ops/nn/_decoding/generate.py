@@ -55,6 +55,8 @@ def generate(model: Module, *args: Any, batch_invariant: bool | None = None, **k
         if batch_invariant or (loop and loop.has_begun):
             raise
         reason = str(refusal)
+    if any(getattr(each, "batch_invariant", False) for each in model.modules()):
+        reason += ". Its attention is PyTorch's, so the logits may depend on the batch"
     kind = re.sub(r"\d+", "", reason)  # Another length is not another reason.
     if kind not in (warned := _WARNED.setdefault(model, set())):
         warnings.warn(f"nn.generate: transformers' own loop runs, since {reason}.", stacklevel=2)
