@@ -1,6 +1,7 @@
 """python -m torch_ops info | bench | tune"""
 
 import argparse
+import itertools
 import platform
 import re
 import sys
@@ -175,9 +176,14 @@ def run_bench(arguments: argparse.Namespace) -> None:
 
 
 def with_shapes_first(words: list[str]) -> list[str]:
-    """An option that takes a list would swallow a shape after it."""
+    """An option that takes a list would swallow a shape, or a model's path, after it."""
     command, rest = words[:1], [word for word in words[1:] if word != "--"]
-    return command + sorted(rest, key=lambda word: not re.fullmatch(r"\d[^./]*[xX][^./]*", word))
+    shapes: list[str] = []
+    options: list[str] = []
+    for before, word in itertools.pairwise(["", *rest]):
+        is_shape = re.match(r"\d.*[xX]|[^-].*/|/", word) and before not in ("--json", "--plot")
+        (shapes if is_shape else options).append(word)
+    return command + shapes + options
 
 
 def main(words: list[str] | None = None) -> None:

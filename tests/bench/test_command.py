@@ -86,7 +86,7 @@ def test_gated_shapes_in_float16(without_gpu, bench):
 
 
 def test_a_models_total_leaves_its_head_unrounded(without_gpu, bench, folder_with):
-    *rows, total = bench(folder_with(LLAMA), "--m", 2, "--formats", "lossless", "int4")
+    *rows, total = bench("--m", 2, "--formats", "lossless", "int4", folder_with(LLAMA))
     assert calls_by_layer(rows) == LLAMA_LAYERS
     assert rows[0]["name"] == "q_proj + k_proj + v_proj"
     assert [*rows[-1]["us"]] == ["torch", "lossless", "dense"]
@@ -117,6 +117,18 @@ def test_the_layers_of_other_models(config, layers, without_gpu, bench, folder_w
     assert calls_by_layer(bench(folder_with(config), "--m", 2, "--formats", "int4")) == layers
 
 
+def test_experts_have_one_floor_whether_or_not_others_round_x(without_gpu, bench, folder_with):
+    without_gpu |= {"fp8": 1.0, "fp8+x": 1.0}
+    rows = bench(folder_with(MIXTURE), "--m", 600, "--formats", "fp8", "fp8+x")
+    (floors,) = (row["floor_us"] for row in rows if row["name"] == "experts")
+    assert floors["fp8"] == floors["fp8+x"]
+
+
+def test_weights_that_were_not_timed_are_owned_up_to(without_gpu, bench, folder_with, capsys):
+    bench(folder_with(MIXTURE), "--m", 1, "--dtype", "float16")
+    assert "88% of the model's matrix weights were NOT timed" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_file_as_editors_save_it(encoding, without_gpu, bench, folder_with):
     path = folder_with(LLAMA, encoding) / "config.json"
@@ -127,7 +139,7 @@ def test_the_plot(without_gpu, bench, folder_with, tmp_path):
     pytest.importorskip("matplotlib")
     bench(folder_with(LLAMA), "--m", 1, 4, "--plot", tmp_path / "2x.svg")
     picture = (tmp_path / "2x.svg").read_text()
-    assert all(each in picture for each in ("lossless", "at the floor", "in one forward pass"))
+    assert all(each in picture for each in ("lossless", "at the floor", "layers together"))
 
 
 @pytest.mark.parametrize(
@@ -140,6 +152,7 @@ def test_the_plot(without_gpu, bench, folder_with, tmp_path):
         (["64x128", "--m", "0"], "expected a positive number"),
         (["64+64x128", "--gated"], "one N for a gated layer"),
         (["some/model", "--gated"], "--gated only with shapes"),
+        (["./no/such"], "No such file"),
         (["--formats", "int3"], "invalid choice"),
         (["--formats", "lossless", "--dtype", "float16"], "takes only bfloat16"),
         (["--json", "no/such/times.json"], "cannot write to no/such"),

@@ -102,7 +102,7 @@ def test_the_command_takes_shapes_anywhere(monkeypatch, words, shapes, dtypes, s
     asked = []
 
     def tune(shapes, dtype, batch_sizes, **packing):
-        asked.append((shapes, dtype, batch_sizes))
+        asked.append(([(*widths, k) for widths, k in shapes], dtype, batch_sizes))
         return []
 
     monkeypatch.setattr(tuning, "tune", tune)

@@ -11,12 +11,13 @@ from tqdm import tqdm
 
 import torch_ops._build_info as build
 from torch_ops.bench import _floor, _report, _workload
+from torch_ops.bench._experts_layer import ExpertsLayer
 from torch_ops.bench._formats import FORMATS
 from torch_ops.bench._measure import Timing, contenders_for, measure
 from torch_ops.bench._workload import Entry, Workload
 from torch_ops.nn._experts import runs_portably
 
-TOTAL = "all these layers, in one forward pass"
+TOTAL = "all these layers together"
 
 
 class Options(NamedTuple):
@@ -82,7 +83,8 @@ def _run(workload: Workload, options: Options, *subject: str) -> None:
     teraflop_a_second = 1e6 / _floor.tensor_core_us(1e12, options.dtype)
     print(
         f"{setting}\nThe floor is for {terabytes_a_second:.2f} TB/s and {teraflop_a_second:.0f} "
-        "TFLOP/s, as just measured. Each result is checked against float64 before it is timed.",
+        "TFLOP/s, as just measured. Each result is checked against float64 before it is timed.\n"
+        "torch is F.linear (torch.matmul) on each dense weight, or transformers' grouped_mm.",
         flush=True,
     )
     results = dict(_measure_all(workload.entries, options))
@@ -97,10 +99,9 @@ def _run(workload: Workload, options: Options, *subject: str) -> None:
         panels[TOTAL] = totals = _report.totals(results, options.formats)
         rows += [{"name": "total"} | _report.fields_of(each) for each in totals]
         print(f"\n{_report.table(TOTAL, totals)}")
-        print(
-            f"They hold {workload.share:.0%} of the model's matrix weights. Attention, norms and "
-            "the host's time come on top."
-        )
+        print("Attention, norms and the host's time come on top.")
+        if workload.share < 0.995:
+            print(f"{1 - workload.share:.0%} of the model's matrix weights were NOT timed.")
     print(f"\n{_report.verdict(results)}")
     if options.json_path:
         _report.write_json(options.json_path, setting, rows)
@@ -134,6 +135,8 @@ def _measure_all(
 def _measure_entry(entry: Entry, options: Options) -> Iterator[Timing]:
     names = dict.fromkeys(name if name in entry.formats else "dense" for name in options.formats)
     packings = {name: FORMATS[name] for name in names}
+    if isinstance(entry.layer, ExpertsLayer):  # It never rounds x.
+        packings = {name: each._replace(quantize_x=False) for name, each in packings.items()}
     contenders = contenders_for(
         entry.layer, packings, options.dtype, options.batch_invariant, options.device
     )

@@ -30,7 +30,8 @@ class LinearLayers(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        return 2e-3 if self.is_gated else 1.5e-4  # The gate's sigmoid is approximate.
+        """Tensor cores truncate as they add, and a gate's sigmoid is approximate."""
+        return max(1, self.k / 16384) * (2e-3 if self.is_gated else 1.5e-4)
 
     def random_weights(self, dtype: torch.dtype, device: str) -> list[Tensor]:
         matrices = [random_weight(n, self.k, dtype=dtype, device=device) for n in self.widths]

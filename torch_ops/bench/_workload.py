@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     """Of those asked for. In the others, the model keeps this layer dense."""
     name: str = ""
     calls: int = 1
-    """In one forward pass."""
+    """How many such layers the model has."""
 
     @property
     def title(self) -> str:
@@ -93,7 +93,7 @@ def _read_config(name_or_path: str) -> Any:  # noqa: ANN401
 
     path = Path(name_or_path).expanduser()
     try:
-        if not path.exists():
+        if not (path.exists() or name_or_path.startswith((".", "/", "~"))):
             return AutoConfig.from_pretrained(name_or_path, trust_remote_code=False)
         # transformers would refuse the byte order mark that some editors write.
         settings = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
