@@ -14,7 +14,7 @@ import torch_ops._build_info as build  # noqa: E402
 from torch_ops import _C  # noqa: E402
 from torch_ops.tuning import _cache  # noqa: E402
 
-pytest.register_assert_rewrite("tests.support.oracle")
+pytest.register_assert_rewrite("tests.support.oracle", "tests.all_ops.properties")
 
 
 def pytest_addoption(parser):

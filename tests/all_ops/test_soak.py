@@ -1,6 +1,7 @@
-"""Threads, streams, graphs and partitions all at once, and recovery from errors."""
+"""Threads, streams, graphs, partitions and decoders all at once, and recovery from errors."""
 
 import functools
+import itertools
 import os
 import random
 import time
@@ -16,11 +17,14 @@ from torch_ops import (
     cuda,
     decode_attention,
     dot,
+    experts,
     gated_linear,
     gemm,
+    grouped_linear,
     jit,
     linear,
     linear_multi,
+    nn,
     pack,
     rms_norm,
     saxpy,
@@ -29,6 +33,7 @@ from torch_ops import (
 
 THREADS = 8
 CALLS_A_GRAPH = 60
+STEPS_A_PROMPT = 15
 
 # It spoils what it has compared, so the next result in that memory has to be written afresh.
 COMPARE = """
@@ -51,7 +56,17 @@ def make_jobs():
     lossless, fp8, int4 = (pack(weight, format) for format in ("lossless", "fp8", "int4"))
     q, (keys, values) = draw(3, 8, 128), draw(2, 3, 2, 9000, 128)
     lengths = torch.tensor([9000, 37, 1000], device="cuda")
+    stacks = draw(6, 256, 2048) / 32, draw(6, 2048, 128)
+    narrow = [pack(stacks[0], "int4"), pack(stacks[1], "mxfp4")]
+    routing = torch.randint(7, (200, 3), device="cuda"), draw(200, 3)
+    offsets = torch.tensor([1, 1, 70, 99, 190, 200], device="cuda")
     return [
+        lambda: experts(x, *stacks, *routing),
+        lambda: experts(x[:2], *narrow, *(each[:2] for each in routing)),
+        lambda: experts(x, *narrow, *routing, batch_invariant=True),
+        lambda: grouped_linear(x, narrow[0], offsets),
+        lambda: linear(x[:9, :512], weight.T),
+        lambda: linear(floats[0, :8], floats[1]),
         lambda: linear(x[:5], lossless, bias),
         lambda: linear(x, fp8, quantize_x=True),
         lambda: gated_linear(x[:24], int4, int4),
@@ -74,8 +89,26 @@ def make_jobs():
     ]
 
 
+def make_models():
+    models = pytest.importorskip("tests.nn.decoding_models")
+    formats = {"llama": "int4", "qwen3_moe": "lossless", "gpt_oss": "mxfp4"}
+    made = [models.tiny_model(family, "cuda") for family in formats]
+    for model, format in zip(made, formats.values(), strict=True):
+        nn.pack(model, format, progress=False)
+    return made
+
+
+def decoded(model, seed):
+    """The logits of a prompt and of each step after it, over and over."""
+    decoder = nn.Decoder(model, 2, 5 + STEPS_A_PROMPT)
+    ids = torch.randint(100, (2, 5 + STEPS_A_PROMPT), generator=torch.manual_seed(seed)).cuda()
+    while True:
+        yield decoder.prefill(ids[:, :5])
+        yield from map(decoder.step, ids[:, 5:].T)
+
+
 class Worker:
-    def __init__(self, jobs, compare, stream, seed):
+    def __init__(self, jobs, model, compare, stream, seed):
         self.jobs, self.compare, self.stream, self.random = (
             jobs,
             compare,
@@ -86,6 +119,9 @@ class Worker:
         with torch.cuda.stream(stream):
             # A partition has plans of its own, and so bits of its own.
             self.serial = [job() for job in jobs]
+            logits = decoded(model, seed)
+            first = [*itertools.islice(logits, 1 + STEPS_A_PROMPT)]
+            self.logits_and_serial = zip(logits, itertools.cycle(first))
             self.counters = torch.zeros(2, dtype=torch.int32, device="cuda")
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
             for _ in range(CALLS_A_GRAPH):
@@ -94,16 +130,18 @@ class Worker:
 
     def run_one(self):
         index = self.random.randrange(len(self.jobs))
-        halves = self.serial[index].nbytes // 2
-        self.compare(
-            self.jobs[index](), self.serial[index], halves, self.counters, threads=halves, block=256
-        )
+        self.check(self.jobs[index](), self.serial[index])
+
+    def check(self, result, serial):
+        halves = serial.nbytes // 2
+        self.compare(result, serial, halves, self.counters, threads=halves, block=256)
 
     def work(self, calls):
         with torch.cuda.stream(self.stream):
             for _ in range(-(-calls // (CALLS_A_GRAPH + 6))):
-                for _ in range(6):
+                for _ in range(5):
                     self.run_one()
+                self.check(*next(self.logits_and_serial))
                 self.graph.replay()
                 self.calls += CALLS_A_GRAPH + 6
 
@@ -118,7 +156,7 @@ def memory_in_use():
 @pytest.mark.alone
 def test_soak(pytestconfig):
     total = 1_000_000 if pytestconfig.getoption("--long") else 50_000
-    jobs, compare = make_jobs(), jit.compile(COMPARE).compare
+    jobs, models, compare = make_jobs(), make_models(), jit.compile(COMPARE).compare
     partitions = cuda.partition_sms([24, None])
     streams = [
         torch.cuda.Stream(),
@@ -126,7 +164,7 @@ def test_soak(pytestconfig):
         *(each.stream for each in partitions),
     ]
     torch.cuda.synchronize()
-    workers = [Worker(jobs, compare, streams[i % 4], i) for i in range(THREADS)]
+    workers = [Worker(jobs, models[i % 3], compare, streams[i % 4], i) for i in range(THREADS)]
     usage = []
     with ThreadPoolExecutor(THREADS) as pool:
         for _ in range(4):

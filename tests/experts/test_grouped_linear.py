@@ -12,7 +12,7 @@ from tests.support.experts_oracle import (
 )
 from tests.support.oracle import assert_equal, shifted, ternary
 from tests.support.packed import VARIANTS, in_12_bits
-from torch_ops import PackedWeight, grouped_linear, pack, tuning
+from torch_ops import PackedWeight, experts, grouped_linear, pack, tuning
 
 
 @pytest.fixture(
@@ -165,6 +165,19 @@ def test_every_mode_of_differentiation(device):
     torch.testing.assert_close(
         by_func, torch.autograd.grad(product(*leaves).square().sum(), leaves)
     )
+
+
+@pytest.mark.parametrize("mode", [{"batch_invariant": True}, {"plan": "portable"}], ids=str)
+def test_what_pytorchs_kernels_cannot_honour_is_refused(mode):
+    x, weights, indices = torch.randn(4, 8), torch.randn(2, 16, 8), torch.zeros(4, 1).long()
+    for function in (
+        lambda x: grouped_linear(x, weights, offsets_of([2, 2], "cpu"), **mode),
+        lambda x: experts(x, weights, weights[:, :8], indices, x[:, :1], **mode),
+    ):
+        with pytest.raises(RuntimeError, match="neither batch_invariant=True nor a plan"):
+            torch.func.vjp(function, x)
+        with pytest.raises(RuntimeError, match="neither batch_invariant=True nor a plan"):
+            torch.func.jvp(function, (x,), (x,))
 
 
 def test_opcheck_and_autocast(device):

@@ -96,7 +96,7 @@ class Operands:
         parts = torch.randint(-1, 2, (2 if dtype.is_complex else 1, *shape), generator=self.random)
         return (parts[0] + 1j * parts[1] if dtype.is_complex else parts[0]).to(dtype)
 
-    def declare(self, name, shape, dtype, *, is_read=True, is_written=False):
+    def declare(self, name, shape, dtype, *, is_read=True, is_written=False, factor=1):
         layout = self.data.draw(LAYOUTS, label=f"layout of {name} {[*shape]}")
         stored = [*shape]
         if layout.expanded is not None and stored and not is_written:
@@ -109,7 +109,7 @@ class Operands:
         def view(buffer):
             return buffer.view(dtype).as_strided(stored, strides, first)
 
-        self.views[name] = view, shape, self.values(stored, dtype) if is_read else None
+        self.views[name] = view, shape, factor * self.values(stored, dtype) if is_read else None
 
     def place(self):
         self.before = torch.full((self.end,), UNTOUCHED, dtype=torch.uint8, device="cpu")
@@ -154,13 +154,13 @@ class Operands:
             self.notes.add("result outside its guards")
         return returned
 
-    def check(self, written=None):
-        """Nothing else has changed. Returns the written operand, on the CPU."""
+    def check(self, *written):
+        """Nothing else has changed. Returns the last written operand, on the CPU."""
         after = self.buffer.to("cpu", copy=True)
         result = None
-        if written:
-            result = self._view(written, after).clone()
-            self.views[written][0](after).copy_(self.views[written][0](self.before))
+        for name in filter(None, written):
+            result = self._view(name, after).clone()
+            self.views[name][0](after).copy_(self.views[name][0](self.before))
         changed = (after != self.before).nonzero().flatten()
         assert len(changed) == 0, f"{len(changed)} stray bytes were written, from {changed[0]}"
         return result
