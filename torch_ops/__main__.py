@@ -85,7 +85,7 @@ def add_tune_arguments(tune: argparse.ArgumentParser) -> None:
         "shapes",
         nargs="*",
         type=weight_shape,
-        default=[(6144, 4096)],
+        default=[weight_shape("6144x4096")],
         metavar="NxK",
         help="weight shapes, or siblings such as 4096+1024+1024x4096 (default: 6144x4096)",
     )
