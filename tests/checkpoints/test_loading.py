@@ -64,7 +64,9 @@ def test_the_weights_are_the_tools_and_the_logits_as_close_as_16_bits(name, devi
 @pytest.mark.hopper
 @pytest.mark.parametrize("name", READABLE)
 def test_our_kernels_run(name):
-    model = nn.from_pretrained(checkpoint(name), device_map="cuda")
+    # On a CPU without bfloat16, auto-round writes float32.
+    dtype = torch.bfloat16 if name.startswith("auto-round") else "auto"
+    model = nn.from_pretrained(checkpoint(name), device_map="cuda", dtype=dtype)
     assert nn.accelerate(model).served_share == 1
     kernels = launched_kernels(lambda: logits_of(model, tokens=4))
     assert sum("linear_kernel" in each for each in kernels) > 4 * model.config.num_hidden_layers

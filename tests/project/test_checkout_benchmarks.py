@@ -66,6 +66,7 @@ def test_the_plain_step_computes_llama():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_the_command_writes_every_mode(tmp_path):
     modes = ["chained", "mixed", "alone", "host"]
     arguments = ["--shapes", "4096x4096", "--m", 4, "--modes", *modes, "--out", tmp_path / "run"]
