@@ -56,6 +56,7 @@ def test_a_new_environment_keeps_its_pytorch(route, tmp_path):
     pytorch, *ours = run(python, "-c", MAIN_JOB, cwd=tmp_path).stdout.splitlines()
     assert pytorch == torch.__file__
     assert all(Path(each).is_relative_to(tmp_path / "venv") for each in ours)
+    assert "--formats" in run(python, "-m", "torch_ops", "bench", "--help", cwd=tmp_path).stdout
 
 
 @pytest.fixture
