@@ -56,9 +56,11 @@ def experts_in_float64(
     limit=7.0,
     residual=None,
     rounding=None,
+    rounds_factors=False,
     **_,
 ):
-    """With `rounding`, the gate's result and each expert's are rounded to that dtype."""
+    """With `rounding`, the gate's result and each expert's are rounded to that dtype, and with
+    `rounds_factors` the gate's inputs too."""
 
     def rounded(values):
         return values.to(rounding).double() if rounding else values
@@ -70,7 +72,7 @@ def experts_in_float64(
     for expert in range(len(gate_up)):
         tokens, slots = torch.where(indices == expert)
         sums = product(x[tokens].double(), gate_up, gate_up_bias, expert)
-        half = sums.shape[1] // 2
+        sums, half = rounded(sums) if rounds_factors else sums, sums.shape[1] // 2
         gate, up = (
             (sums[:, ::2], sums[:, 1::2]) if interleaved else (sums[:, :half], sums[:, half:])
         )

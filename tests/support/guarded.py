@@ -5,6 +5,7 @@ are NaN in every float type: a stray read spoils the result, and a stray write i
 On the GPU, a result that the op allocates itself gets guards too.
 """
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -69,6 +70,24 @@ class Nest:
         borrowed = SimpleNamespace(__cuda_array_interface__=self.hole.__cuda_array_interface__)
         self.hole = torch.as_tensor(borrowed, device="cuda")
 
+    def count_within(self, addresses):
+        return sum(0 <= each - self.address < len(self.hole) for each in addresses)
+
+
+@contextlib.contextmanager
+def recording(addresses):
+    """Adds the address of each allocation to the list, if there is one."""
+    if addresses is None:
+        yield
+        return
+    torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+    try:
+        yield
+        trace = torch.cuda.memory._snapshot()["device_traces"][torch.cuda.current_device()]
+        addresses += [each["addr"] for each in trace if each["action"] == "alloc"]
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+
 
 @functools.cache
 def nesting_stream():
@@ -132,7 +151,7 @@ class Operands:
         view, shape, _ = self.views[name]
         return view(buffer).expand(shape)
 
-    def run(self, op, *result_bytes):
+    def run(self, op, *result_bytes, allocated_at=None):
         """`result_bytes` are the sizes of the new tensors that `op` returns."""
         sizes = [size for size in result_bytes if size]
         if self.device == "cpu" or not sizes:
@@ -142,14 +161,22 @@ class Operands:
             nests = [Nest(size) for size in sizes]
             for nest in nests:
                 nest.free_the_hole()
-            returned = op()
+            with recording(allocated_at):
+                returned = op()
             results = [returned] if isinstance(returned, torch.Tensor) else returned
             taken = {each.data_ptr(): each.nbytes for each in results}
             # If a smaller result took a hole, the allocator may have lent the rest to a temporary.
             filled = [nest for nest in nests if taken.get(nest.address, 0) > len(nest.hole) - 512]
+            # A temporary may also have had the hole before the result, and written its last bytes.
+            filled = [nest for nest in filled if nest.count_within(allocated_at or ()) <= 1]
             guards = [guard for nest in nests for guard in (nest.left, nest.right)]
             guards += [nest.hole[taken[nest.address] :] for nest in filled]
-            assert torch.cat(guards).min().item() == UNTOUCHED, "a result's guard was written"
+            is_untouched = torch.cat(guards).min().item() == UNTOUCHED
+        if not is_untouched and allocated_at is None:
+            self.notes.add("run again")  # Recording every case would be slow.
+            return self.run(op, *result_bytes, allocated_at=[])
+        is_excused = allocated_at is None or len(filled) < len(nests)
+        assert is_untouched and is_excused, "a result's guard was written"  # noqa: PT018
         if not all(nest.is_snug and nest in filled for nest in nests):
             self.notes.add("result outside its guards")
         return returned

@@ -91,13 +91,20 @@ def experts(draw, operands):
     )
     operands.check()
 
-    exact = {name: operands.exact(name) for name in ("x", "routing_weights", *given)}
-    exact = experts_in_float64(
-        gate_up=values[0], down=values[1], indices=indices, **exact, **options
-    )
-    # The layer rounds its gate's result, and by parts the gate's two factors too.
-    error, size = (result.cpu() - exact).norm(), exact.norm() + exact.numel() ** 0.5
-    assert error <= (2 if dtype.itemsize == 2 else 64) * torch.finfo(dtype).eps * size
+    options |= {name: operands.exact(name) for name in ("x", "routing_weights", *given)}
+
+    def is_close(**rounding):
+        exact = experts_in_float64(
+            gate_up=values[0], down=values[1], indices=indices, **options, **rounding
+        )
+        error, size = (result.cpu() - exact).norm(), exact.norm() + exact.numel() ** 0.5
+        return error <= (2 if dtype.itemsize == 2 else 64) * torch.finfo(dtype).eps * size
+
+    # The layer rounds its gate's result, and by parts the gate's two factors too. That shows where
+    # the terms cancel in the same way in every element, as with an expanded `down`.
+    if not is_close():
+        assert is_close(rounding=dtype) or is_close(rounding=dtype, rounds_factors=True)
+        operands.notes.add("right only as the layer rounds")
 
 
 @checked(2000, guards_result=False)
