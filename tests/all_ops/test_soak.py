@@ -1,5 +1,6 @@
 """Threads, streams, graphs, partitions and decoders all at once, and recovery from errors."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -166,9 +167,14 @@ def test_soak(pytestconfig):
     torch.cuda.synchronize()
     workers = [Worker(jobs, models[i % 3], compare, streams[i % 4], i) for i in range(THREADS)]
     usage = []
-    with ThreadPoolExecutor(THREADS) as pool:
+    # Each worker keeps its thread. A prefill calls PyTorch's cuBLAS, which keeps 32 MiB for every
+    # pair of a thread and a stream that it meets.
+    with contextlib.ExitStack() as stack:
+        threads = {each: stack.enter_context(ThreadPoolExecutor(1)) for each in workers}
         for _ in range(4):
-            list(pool.map(lambda worker: worker.work(total // 4 // THREADS), workers))
+            calls = total // 4 // THREADS
+            for done in [thread.submit(each.work, calls) for each, thread in threads.items()]:
+                done.result()
             usage.append(memory_in_use())
     assert [each.counters.tolist() for each in workers] == [[each.calls, 0] for each in workers]
     assert sum(each.calls for each in workers) >= total
