@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -67,12 +66,16 @@ class ExpertsLayer(NamedTuple):
 
     def pytorchs(self) -> Product:
         """transformers' default, which is built on PyTorch's grouped matrix product."""
+        from transformers import AutoConfig
         from transformers.integrations.moe import grouped_mm_experts_forward
+        from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+        config: Any = AutoConfig.for_model("mixtral", num_local_experts=self.experts)
+        with torch.device("meta"):
+            module: Any = MixtralExperts(config)
 
         def product(x: Tensor, indices: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
-            module: Any = SimpleNamespace(num_experts=self.experts, _apply_gate=_gate)
-            module.has_gate, module.has_bias, module.is_transposed = True, False, False
-            module.gate_up_proj, module.down_proj = stacks
+            module._parameters["gate_up_proj"], module._parameters["down_proj"] = stacks
             return grouped_mm_experts_forward(module, x, indices, weights)
 
         return product
