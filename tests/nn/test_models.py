@@ -131,6 +131,26 @@ def test_no_recompilation_as_m_changes():
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_layers_hold_their_own_modes(family):
+    """Dynamo's guards on a class's attribute cost a compiled Llama half a millisecond a token."""
+    model = small_model(family, "cpu")
+    model.own_layer = nn.Linear(256, 256, dtype=torch.bfloat16)
+
+    def modes(layers):
+        return {(vars(each)["batch_invariant"], vars(each)["quantize_x"]) for each in layers}
+
+    assert modes([model.own_layer]) == {(False, False)}
+    nn.accelerate(model)
+    layers = [each for each in model.modules() if hasattr(each, "quantize_x")]
+    assert modes(layers) == {(False, False)}
+    nn.pack(model, "fp8", quantize_x=True, progress=False)
+    nn.accelerate(model)
+    assert modes(layers) == {(False, False), (False, True)}  # The head stays dense.
+    nn.unpack(model, progress=False)
+    assert modes(layers) == {(False, False)}
+
+
 @pytest.mark.hopper
 def test_the_pass_is_active_inside_generate():
     model, ids = small_model("llama", "cuda"), tokens("cuda", 2, 8)

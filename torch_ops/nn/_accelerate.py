@@ -48,6 +48,7 @@ def accelerate_as(function: str, model: Module, batch_invariant: bool) -> Report
         else:
             _rebase(module, replacements)
             vars(module)["batch_invariant"] = batch_invariant
+            vars(module).setdefault("quantize_x", False)
             survey.add_layer(name, module)
     for name, module in model.named_modules():
         _fuse_children(name, module, survey)

@@ -94,6 +94,8 @@ def _has_served_parameters(layer: Any) -> bool:
 class Linear(torch.nn.Linear):
     """``torch.nn.Linear`` on ``torch_ops.linear``. What that cannot take goes to ``F.linear``."""
 
+    # Each instance holds its own modes too. Dynamo rechecks a class's attribute before every call
+    # of a compiled model, and with it all guards of the layer and of the modules around it.
     batch_invariant = False
     quantize_x = False  # As in ``linear``, for a weight that is packed as fp8.
 
@@ -108,7 +110,7 @@ class Linear(torch.nn.Linear):
         batch_invariant: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.batch_invariant = batch_invariant
+        self.batch_invariant, self.quantize_x = batch_invariant, type(self).quantize_x
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]

@@ -220,7 +220,8 @@ def _unpack_shared_weight(holders: list[tuple[Module, str]]) -> None:
     with torch.inference_mode(False):
         dense = Parameter(packed.unpack().contiguous(), packed._contents.trains_if_unpacked)
     for module, key in holders:
-        vars(module).pop("quantize_x", None)
+        if "quantize_x" in vars(module):
+            vars(module)["quantize_x"] = False
         vars(module).pop("checkpoint_activations", None)
         setattr(module, key, dense)
 
