@@ -73,7 +73,8 @@ def normalized_adjacency(edge_index: Tensor, nodes: int) -> CsrMatrix:
     loops = torch.arange(nodes, device=edge_index.device).expand(2, -1)
     edges = torch.cat([edge_index, loops], 1)
     weights = edges[1].bincount().rsqrt()[edges].prod(0)
-    return CsrMatrix.from_edge_index(edges, weights, shape=(nodes, nodes))
+    adjacency = CsrMatrix.from_edge_index(edges, weights, shape=(nodes, nodes))
+    return adjacency.prepare(transpose=True)  # For the backward pass.
 
 
 class Gcn(torch.nn.Module):

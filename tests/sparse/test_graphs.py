@@ -163,6 +163,21 @@ def test_a_conversion_that_changes_nothing_stays_in_the_graph(device):
     assert_equal(compiled(x), passed_messages(edge_index, values, x))
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_training_builds_the_transpose_or_asks_for_it(fullgraph, device):
+    edge_index, values = random_graph(device)
+    a = CsrMatrix.from_edge_index(edge_index, values, shape=SHAPE)
+    x = integers(SOURCES, 3, device=device).requires_grad_()
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: a @ x, fullgraph=fullgraph, backend="aot_eager")
+    if fullgraph:
+        with pytest.raises(torch._dynamo.exc.Unsupported, match=r"Call prepare\(transpose=True\)"):
+            compiled(x)
+        a.prepare(transpose=True)
+    results = compiled(x), passed_messages(edge_index, values, x)
+    assert_equal(*(torch.autograd.grad(each.sum(), x)[0] for each in results))
+
+
 def test_the_operator_compiles_if_dynamo_came_first():
     script = """
 import torch

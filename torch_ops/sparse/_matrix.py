@@ -178,6 +178,11 @@ class CsrMatrix:
         ``transpose=True`` includes the products of ``T`` and ``H``, and the dense side's gradient.
         """
         if (transpose or self._is_transposed) and self._storage.transpose is None:
+            if is_dynamo_compiling():  # With fullgraph=True, this becomes the error's text.
+                torch._dynamo.graph_break(
+                    "CsrMatrix: a transposed product or x's gradient needs the transposed pattern. "
+                    "Call prepare(transpose=True) before compiling."
+                )
             self._storage.prepare_transpose()
         return self
 
