@@ -31,6 +31,11 @@ SEEING = {
     "text_config": LLAMA,
     "vision_config": {"model_type": "clip_vision_model", "num_hidden_layers": 1},
 }
+SPEAKING = {
+    "model_type": "qwen2_5_omni",
+    "architectures": ["Qwen2_5OmniForConditionalGeneration"],
+    "thinker_config": {"text_config": LLAMA | {"model_type": "qwen2_5_omni_text"}},
+}
 LLAMA_LAYERS = {
     "128+32+32 x 128": 3,
     "128 x 128": 3,
@@ -109,9 +114,14 @@ def test_a_models_total_leaves_its_head_unrounded(without_gpu, bench, folder_wit
             | {"99 x 64": 1},
         ),
         (SEEING, LLAMA_LAYERS),
+        (SEEING | {"architectures": None}, LLAMA_LAYERS),
+        (
+            SPEAKING,
+            {key.replace("32 x 128", "32 x 128, bias"): n for key, n in LLAMA_LAYERS.items()},
+        ),
         (LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 4}}, LLAMA_LAYERS),
     ],
-    ids=["mixture", "gpt2", "with vision", "quantised"],
+    ids=["mixture", "gpt2", "with vision", "with no class named", "with speech", "quantised"],
 )
 def test_the_layers_of_other_models(config, layers, without_gpu, bench, folder_with):
     assert calls_by_layer(bench(folder_with(config), "--m", 2, "--formats", "int4")) == layers
@@ -158,6 +168,7 @@ def test_the_plot(without_gpu, bench, folder_with, tmp_path):
         (["--json", "no/such/times.json"], "cannot write to no/such"),
         (["--json", "."], "is a folder"),
         (["--plot", "times.txt"], "plot"),
+        (["--json", "a.png", "--plot", "./a.png"], "two files"),
     ],
 )
 def test_bad_arguments_stop_it_before_it_measures(
@@ -180,6 +191,7 @@ def test_bad_arguments_stop_it_before_it_measures(
         ('{"model_type": "unheard_of"}', "unheard_of"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
         ('{"model_type": "llama", "hidden_act": "unheard_of"}', "cannot build a model"),
+        ('{"model_type": "llama", "intermediate_size": 0}', "gate_proj has an empty weight"),
         ('{"model_type": "resnet"}', "found no linear layer"),
     ],
 )

@@ -54,7 +54,10 @@ def _check(options: Options) -> None:
     """Fails now, rather than after the measurement."""
     if "lossless" in options.formats and options.dtype is not torch.bfloat16:
         raise ValueError("the lossless format takes only bfloat16")
-    for path in filter(None, (options.json_path, options.plot_path)):
+    paths = [each for each in (options.json_path, options.plot_path) if each]
+    if len({each.resolve() for each in paths}) < len(paths):
+        raise ValueError(f"expected two files for --json and --plot, got {paths[0]} for both")
+    for path in paths:
         if path.is_dir():
             raise ValueError(f"expected a file's name, but {path} is a folder")
         try:

@@ -65,6 +65,8 @@ def of_model(model: Module, formats: Sequence[str], with_experts: bool = True) -
         held += sum(sizes.get(each, 0) for each in modules)
     if not names:
         raise ValueError(f"found no linear layer in {type(model).__name__}")
+    if empty := [name for name, size in sizes.items() if not size]:
+        raise ValueError(f"expected sizes above 0, but {empty[0]} has an empty weight")
     entries = [Entry(*key, ", ".join(dict.fromkeys(e)), len(e)) for key, e in names.items()]
     return Workload(entries, held / sum(sizes.values()))
 
@@ -74,8 +76,9 @@ def empty_model(name_or_path: str, dtype: torch.dtype) -> Module:
     import transformers
 
     config = _read_config(name_or_path)
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    guessed: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+    with_heads = (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText)
+    fitting = (each for each in with_heads if type(config) in each._model_mapping)
+    guessed: Any = next(fitting, transformers.AutoModel)
     named = getattr(transformers, (config.architectures or [""])[0], None)
     try:
         with torch.device("meta"):
@@ -85,6 +88,7 @@ def empty_model(name_or_path: str, dtype: torch.dtype) -> Module:
     whole: Module = model.eval()
     if config.get_text_config() is config:
         return whole
+    model = getattr(model, "thinker", model)  # Qwen's Omni models also hold one that speaks.
     return ModuleDict({"model": model.get_decoder(), "lm_head": model.get_output_embeddings()})
 
 
