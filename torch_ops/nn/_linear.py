@@ -110,7 +110,8 @@ class Linear(torch.nn.Linear):
         batch_invariant: bool = False,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.batch_invariant, self.quantize_x = batch_invariant, type(self).quantize_x
+        self.batch_invariant = batch_invariant
+        vars(self)["quantize_x"] = self.quantize_x  # A subclass may have another default.
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
