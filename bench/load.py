@@ -105,6 +105,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             write_gptq(model, Path(folder), desc_act)
             add(name, nn.from_pretrained, folder)
+            if not desc_act:  # Its float16 scales then take float32.
+                add("GPTQ in bfloat16", nn.from_pretrained, folder, dtype=torch.bfloat16)
     command.write_results(arguments.out, rows, f"transformers {transformers.__version__}")
 
 
