@@ -53,10 +53,11 @@ def test_a_new_environment_keeps_its_pytorch(route, tmp_path):
     log = run(python, "-m", "pip", "install", "--no-cache-dir", target, cwd=tmp_path).stdout
     assert re.search(r"Successfully installed torch.ops-\S+( wrapt-\S+)?$", log, re.MULTILINE), log
     shutil.rmtree(source)
-    pytorch, *ours = run(python, "-c", MAIN_JOB, cwd=tmp_path).stdout.splitlines()
+    isolated = (python, "-I")  # PYTHONPATH may name the checkout.
+    pytorch, *ours = run(*isolated, "-c", MAIN_JOB, cwd=tmp_path).stdout.splitlines()
     assert pytorch == torch.__file__
     assert all(Path(each).is_relative_to(tmp_path / "venv") for each in ours)
-    assert "--formats" in run(python, "-m", "torch_ops", "bench", "--help", cwd=tmp_path).stdout
+    assert "--formats" in run(*isolated, "-m", "torch_ops", "bench", "--help", cwd=tmp_path).stdout
 
 
 @pytest.fixture
