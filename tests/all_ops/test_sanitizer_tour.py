@@ -1,6 +1,7 @@
 """A short tour of the kernels' paths: what `make sanitize` runs under compute-sanitizer.
 
-It has every kernel but the multicast one, which one GPU cannot run.
+It has every kernel but the multicast one, which one GPU cannot run. The Hopper kernel runs in every
+configuration and weight format. Other kernels run in some of their dtypes and vector widths.
 The tensors have no padding around them, so that memcheck sees any access beyond their ends.
 """
 
@@ -250,7 +251,7 @@ def test_gathering_columns(k):
     assert_equal(torch.ops.torch_ops._gather_columns(x, order), x[:, order])
 
 
-@pytest.mark.parametrize("kind", ["dense", "transposed", "lossless", "int4-64-zeros"])
+@pytest.mark.parametrize("kind", test_hopper_rows.KINDS)
 def test_the_grouped_kernels(kind):
     """The last stop has more tiles than blocks."""
     plans = [*test_hopper_rows.plans_for(kind, 128, 256), "portable"]
@@ -265,7 +266,7 @@ def test_the_grouped_kernels(kind):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("kind", ["dense", "transposed", "mxfp4"])
+@pytest.mark.parametrize("kind", test_hopper_rows.KINDS)
 def test_the_experts_kernels(kind, interleaved):
     layer = Layer(kind, 3, 200, 80)
     plans = test_hopper_rows.plans_for(kind, 64, 128)
